@@ -1,0 +1,35 @@
+"""The one error that a user can cause, and the checks that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """Bad input. The message gives the value, the rule and the way out; commands print it bare."""
+
+
+def require_integer(name: str, value: Any, least: int = 1, alternative: str = "") -> int:
+    """Return `value` as an int. Whole floats pass, so that `steps=1e5` works."""
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or value < least:
+        other = f", or {alternative}" if alternative else ""
+        raise InputError(f"{name}={value!r} is not allowed. Give a whole number of at least {least}{other}.")
+    return int(value)
+
+
+def require_number(name: str, value: Any, *, zero: bool = False, alternative: str = "") -> float:
+    """Return `value` as a float that is finite and positive, or zero where that is allowed."""
+    number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not number or value < 0 or (value == 0 and not zero):
+        rule = "of at least 0" if zero else "above 0"
+        other = f", or {alternative}" if alternative else ""
+        raise InputError(f"{name}={value!r} is not allowed. Give a finite number {rule}{other}.")
+    return float(value)
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name}={value!r} is not known. Choose one of: {', '.join(choices)}.")
+    return value

@@ -1,0 +1,64 @@
+"""What a block of SGD steps yields, whoever ran it: a stepper, or a user's own Lightning module."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ROUNDING_ULPS = 16
+NOISE_WINDOW = 100
+NOISE_MARGIN = 4.0
+
+
+class Series(NamedTuple):
+    """One metric: `values[i, r]` belongs to `steps[i]` and replica r. NaN means not measured."""
+
+    steps: np.ndarray
+    values: Tensor
+
+
+@dataclass
+class Readings:
+    """Consecutive updates. Row τ describes θ_τ, the iterate before update τ.
+
+    `lr`, `batch` and `factor` (φ, with E‖g − ∇F‖² = φV) have one entry for each of `steps`.
+    `series` is keyed by metric name. An exact metric may also hold the step after the last update.
+    """
+
+    steps: np.ndarray
+    lr: np.ndarray
+    batch: np.ndarray
+    factor: np.ndarray
+    series: dict[str, Series]
+
+
+def spread(mean_norm_sq: Tensor, norm_sq_of_mean: Tensor) -> Tensor:
+    """mean ‖g_i − g‖² = mean ‖g_i‖² − ‖g‖², and exactly 0 where only rounding is left."""
+    difference = mean_norm_sq - norm_sq_of_mean
+    rounding = ROUNDING_ULPS * torch.finfo(difference.dtype).eps * mean_norm_sq
+    return difference.masked_fill_(difference < rounding, 0.0)
+
+
+def smoothed_noise_scale(variance: np.ndarray, grad_norm_sq: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """V/‖∇F‖² from consecutive steps' V̂, ‖g‖² and φ.
+
+    V̂ and ‖g‖² − φV̂ are unbiased but their ratio is not, so each is first averaged over the last
+    NOISE_WINDOW steps. The result is NaN until the denominator is NOISE_MARGIN standard errors above 0.
+    """
+
+    def trailing_sum(values: np.ndarray) -> np.ndarray:
+        return np.convolve(values, np.ones(NOISE_WINDOW))[: len(values)]
+
+    signal = grad_norm_sq - factor * variance
+    known = np.isfinite(signal)
+    if not known.any():
+        return np.full(len(signal), np.nan)
+    signal, variance = np.where(known, signal, 0.0), np.where(known, variance, 0.0)
+    with np.errstate(all="ignore"):
+        count = trailing_sum(known.astype(float))
+        mean = trailing_sum(signal) / count
+        error = np.sqrt(np.maximum(trailing_sum(signal**2) / count - mean**2, 0) / (count - 1))
+        clear = known & (count >= NOISE_WINDOW // 10) & (mean > NOISE_MARGIN * error)
+        return np.where(clear, trailing_sum(variance) / count / mean, np.nan)
