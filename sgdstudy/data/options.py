@@ -1,5 +1,6 @@
 """Each source's options, checked. The fields and defaults are those of conf/data/*.yaml."""
 
+import codecs
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -7,7 +8,16 @@ from typing import Any, Self
 
 from sgdstudy.errors import InputError, require_choice, require_integer, require_number
 
-FORMATS = ("libsvm", "csv", "parquet", "npz")
+TEXT = ("skip", "encoding")
+TABLE = ("target", "categorical", "drop", "missing")
+# The options that only some formats have.
+FORMATS = {
+    "libsvm": (*TEXT, "features"),
+    "csv": (*TEXT, *TABLE, "delimiter", "header", "decimal"),
+    "parquet": (*TABLE, "decimal"),
+    "npz": ("target",),
+}
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "whitespace": " "}
 
 
 @dataclass
@@ -82,7 +92,7 @@ class FileOptions(Options):
     features: int | None = None
     categorical: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()
-    missing: tuple[str | int, ...] = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "?")
+    missing: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "?")
     delimiter: str | None = None
     header: bool | None = None
     skip: int | None = None
@@ -108,6 +118,24 @@ class FileOptions(Options):
             value = getattr(self, key)
             several = isinstance(value, Iterable) and not isinstance(value, str)
             setattr(self, key, tuple(value) if several else (value,))
+        self.missing = tuple(map(str, self.missing))
+        if self.delimiter is not None:
+            if not isinstance(self.delimiter, str) or len(self.delimiter) != 1:
+                require_choice("data.delimiter", self.delimiter, DELIMITERS)
+            self.delimiter = DELIMITERS.get(self.delimiter, self.delimiter)
+        try:
+            codecs.lookup(self.encoding)
+        except (LookupError, TypeError):
+            raise InputError(f"data.encoding={self.encoding!r} is not known. Try cp1252 or utf-16.") from None
+
+    def require_fit(self, kind: str) -> None:
+        """Refuse an option that this format would ignore."""
+        for key in sorted(set().union(*FORMATS.values()) - set(FORMATS[kind])):
+            if getattr(self, key) != getattr(FileOptions, key):
+                raise InputError(
+                    f"data.{key} does not apply to {self.path}, which is read as {kind}. "
+                    "Leave it out, or set data.format."
+                )
 
 
 def _path(key: str, value: Any) -> str:
