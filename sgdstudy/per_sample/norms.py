@@ -1,0 +1,171 @@
+"""`SampleNorms` listens to one forward and backward pass, and works out each sample's share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from sgdstudy.per_sample import gradients
+from sgdstudy.per_sample.attention import Projections
+from sgdstudy.per_sample.calls import Call, Layout, NotExact, leaves, nodes_of
+from sgdstudy.per_sample.generic import rerun, tensors_in
+from sgdstudy.per_sample.gradients import Term
+from sgdstudy.per_sample.layers import mixes_samples, rule_for
+
+
+class SampleNorms:
+    """‖∇ℓ_i‖² for each sample i, from the backward pass of the summed loss Σ ℓ_i.
+
+        meter = SampleNorms(module)
+        with meter.recording(len(x)):
+            loss_fn(module(x), y).sum().backward()
+        meter.squared_norms()
+
+    Nothing is read back from the device, and no hook outlives a recording. `NotExact` is raised for
+    whatever the layers and the autograd graph show to be inexact. Only values can show that a module's
+    own code mixes samples (`x - x.mean(0)`), so call `audit` once on a module that you did not write.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.layout = Layout()
+        self.calls: list[Call] = []
+        self._layers = [
+            (name, layer)
+            for name, layer in module.named_modules()
+            if layer._parameters or isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        ]
+        self._handles: list[RemovableHandle] = []
+        self._modes: list[Projections] = []
+        self._shortcuts: dict[Node, list[Node]] = {}
+        self._outputs: list[Node] = []
+        self.mixing: str | None = None
+
+    @contextmanager
+    def recording(self, batch_size: int) -> Iterator[None]:
+        self.start(batch_size)
+        self._handles.append(self.module.register_forward_hook(self._after_module))
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def start(self, batch_size: int) -> None:
+        """Listen to forward passes until `stop`. The backward pass may come after that."""
+        self.clear()
+        self.layout.batch_size = batch_size
+        for name, layer in self._layers:
+            if type(layer) is nn.MultiheadAttention and layer.bias_k is None:
+                self._handles.append(layer.register_forward_pre_hook(partial(self._enter_attention, name)))
+                handle = layer.register_forward_hook(self._leave_attention, prepend=True, always_call=True)
+            else:
+                hook = partial(self._after_layer, name)
+                handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
+            self._handles.append(handle)
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        while self._modes:
+            self._leave_attention()
+
+    def clear(self) -> None:
+        """Stop, and let go of the recorded activations."""
+        self.stop()
+        self.calls, self._shortcuts, self._outputs, self.mixing = [], {}, [], None
+
+    def squared_norms(self) -> Tensor:
+        """One value for each sample of the last recording, over all trainable parameters."""
+        if strays := self._strays(self._outputs):
+            raise NotExact(f"{self.names(strays)} is used outside a call of the layer that holds it")
+        return self.norms(self.terms())
+
+    def terms(self) -> dict[Tensor, list[Term]]:
+        """For each trainable parameter, the per-sample gradients of every recorded use."""
+        if self.mixing:
+            raise NotExact(self.mixing)
+        terms = defaultdict(list)
+        with plain_arithmetic():
+            for call in self.calls:
+                if any(grad is not None for grad in call.grads):
+                    for parameter, term in call.terms():
+                        if parameter is not None and parameter.requires_grad:
+                            terms[parameter].append(term)
+        return terms
+
+    def norms(self, terms: dict[Tensor, list[Term]]) -> Tensor:
+        if not terms:
+            raise NotExact("no gradient reached a call of a layer with trainable parameters")
+        with plain_arithmetic():
+            return gradients.add([gradients.squared_norms(uses, p) for p, uses in terms.items()])
+
+    def strays(self, loss: Tensor) -> list[Tensor]:
+        """Parameters that reach `loss` by a path outside every recorded call, as in a penalty."""
+        return self._strays(nodes_of([loss]))
+
+    def names(self, parameters: Iterable[Tensor]) -> str:
+        wanted = set(parameters)
+        return ", ".join(name for name, p in self.module.named_parameters() if p in wanted)
+
+    def _strays(self, roots: list[Node]) -> list[Tensor]:
+        found = [node.variable for node in leaves(roots, self._shortcuts)]
+        return [leaf for leaf in found if isinstance(leaf, nn.Parameter)]
+
+    def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._outputs += nodes_of(tensors_in(output))
+
+    def _after_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            if mixes_samples(layer):
+                self._note_mixing(name, layer)
+            return
+        own = [p for p in layer._parameters.values() if p is not None and p.requires_grad]
+        if mixes_samples(layer):
+            self._note_mixing(name, layer)
+        elif own and (rule := rule_for(layer)):
+            self._record(Call(name, layer, rule, [*args, *kwargs.values()], self.layout), output)
+        elif own:
+            arguments = (args, kwargs)
+            call = Call(name, layer, partial(rerun, arguments), tensors_in(arguments), self.layout)
+            self._record_generic(call, tensors_in(output), set(own))
+
+    def _note_mixing(self, name: str, layer: nn.Module) -> None:
+        self.mixing = self.mixing or (
+            f"{name or 'the module'} ({type(layer).__name__}) normalises over the batch, "
+            "so a sample has no gradient of its own"
+        )
+
+    def _record(self, call: Call, output: Tensor) -> None:
+        call.watch(output)
+        self._shortcuts.update(dict.fromkeys(call.nodes, nodes_of(call.inputs)))
+        self.calls.append(call)
+
+    def _record_generic(self, call: Call, outputs: list[Tensor], own: set[Tensor]) -> None:
+        """The call accounts for the layer's own parameters, and for no other that it uses."""
+        inputs = nodes_of(call.inputs)
+        for output in outputs:
+            call.watch(output)
+        inside = leaves(call.nodes, self._shortcuts | {node: [] for node in inputs})
+        beyond = inputs + [node for node in inside if node.variable not in own]
+        self._shortcuts.update({node: beyond for node in call.nodes if node not in inputs})
+        self.calls.append(call)
+
+    def _enter_attention(self, name: str, layer: nn.Module, args: Any) -> None:
+        self._modes.append(Projections(name, layer, self.layout, self._record).__enter__())
+
+    def _leave_attention(self, *_: Any) -> None:
+        if self._modes:
+            self._modes.pop().__exit__(None, None, None)
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """No graph, and no autocast."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
