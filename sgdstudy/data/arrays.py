@@ -78,7 +78,7 @@ def classes_of(y: np.ndarray) -> np.ndarray:
     count, n = len(classes), len(y)
     if count < 2:
         raise InputError(
-            f"The target is {listed(classes)} in all {n} training rows, and classification needs two classes. "
+            f"The target is {listed(classes)} in all {n} training rows, and a classifier needs two classes. "
             "Check data.target, or keep more rows if data.rows is set."
         )
     is_text = classes.dtype.kind == "U"

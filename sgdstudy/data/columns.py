@@ -74,6 +74,7 @@ def not_numbers(column: Column, decimal: str, grouped: bool, way_out: str) -> In
     else:
         fix = "Write plain numbers, or list it in data.missing if it means an empty cell"
         fix += ", or set data.skip and data.header if it is a title or a name" if row < 5 else ""
+    fix += ", or set data.delimiter if these are several cells" if re.search(r"\d[\s;|]+-?\d", cell) else ""
     return InputError(
         f"In {column.label}, {cell!r} (data row {row + 1}) is not a plain number. {fix}. {way_out}"
     )

@@ -1,11 +1,12 @@
 """Data as a source gives it, and as a problem takes it."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array
 
-Matrix = np.ndarray | csr_array
+Matrix: TypeAlias = np.ndarray | csr_array
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,16 @@ from sgdstudy.data.wording import listed
 from sgdstudy.errors import InputError
 
 OFFLINE: dict = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-AS_TEXT = "all_varchar = true, header = false, comment = '', quote = '\"'"
+AS_TEXT = "all_varchar = true, header = false, comment = '', quote = '\"', escape = '\"'"
 LONGEST_TITLE = 20  # Lines.
 SAMPLE = 1000  # Rows that the header is compared with.
 
 
 def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
     """`path` is a scratch copy of the user's file, with its first `options.skip` lines blanked."""
-    table, titles = _split(path, options.delimiter, options)
+    table, titles, delimiter = _split(path, options.delimiter, options)
     if options.delimiter is None and (better := _missed_delimiter(table)):
-        table, titles = _split(path, better, options)
+        table, titles, delimiter = _split(path, better, options)
     if table.num_columns < 2:
         raise _uneven(path, options)
     table = cells.without_blanks(table)
@@ -33,6 +33,11 @@ def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
         table = table[1:]
     if not table.num_rows:
         raise _uneven(path, options)
+    if delimiter == ";" and options.decimal is None and (cell := cells.possible_thousands(table.columns)):
+        raise InputError(
+            f"In {options.path}, {cell} could be a fraction or {cell.replace('.', '')}, since files with "
+            "semicolons often mark thousands with points. Set data.decimal=point or data.decimal=comma."
+        )
     notes = [f"Skipped {len(titles)} lines above the table, from {titles[0][:40]!r}."] if titles else []
     if _has_header(table, options) if options.header is None else options.header:
         return table[1:].rename_columns([name.removeprefix("# ") for name in _first_row(table)]), notes
@@ -40,8 +45,8 @@ def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
     return table.rename_columns(names), [*notes, "No header: columns are numbered from 0."]
 
 
-def _split(path: Path, delimiter: str | None, options: FileOptions) -> tuple[pa.Table, list[str]]:
-    """The cells and the lines above them. A file that cannot be split gives no columns."""
+def _split(path: Path, delimiter: str | None, options: FileOptions) -> tuple[pa.Table, list[str], str]:
+    """The cells, the lines above them and the delimiter. A file that cannot be split gives no columns."""
     filled = path.with_name("filled")
     with path.open(encoding="utf-8") as lines, filled.open("w", encoding="utf-8", newline="") as out:
         kept = (line for line in lines if not line.isspace())
@@ -57,13 +62,13 @@ def _split(path: Path, delimiter: str | None, options: FileOptions) -> tuple[pa.
             found, skipped = sniffed.fetchall()[0]
             table = database.sql(f"FROM read_csv({arguments})", params=given).to_arrow_table()
         except duckdb.Error:
-            return pa.table({}), []
+            return pa.table({}), [], ""
     with filled.open(encoding="utf-8") as lines:
         titles = [line.strip() for line in islice(lines, skipped)]
     # DuckDB takes every line above a longer row for a title.
     if skipped > LONGEST_TITLE or any(_is_data(title.split(found)) for title in titles):
-        return pa.table({}), []
-    return table, titles
+        return pa.table({}), [], ""
+    return table, titles, found
 
 
 def _missed_delimiter(table: pa.Table) -> str | None:

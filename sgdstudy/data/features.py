@@ -36,7 +36,7 @@ def stays_sparse(X: Matrix, asked: bool | None, standardize: bool) -> bool:
         return False
     if standardize and 8 * cells > LARGEST_UNASKED_COPY:
         raise InputError(
-            f"Standardising centres the columns, which makes this sparse data dense ({8 * cells / 1e9:,.1f} GB). "
+            f"Standardising centres the columns, making this sparse data dense ({8 * cells / 1e9:,.1f} GB). "
             "Set data.sparse=true to scale without centring, data.standardize=false to do neither, "
             "or data.sparse=false to allow it."
         )

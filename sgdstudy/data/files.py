@@ -27,7 +27,17 @@ OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
 LIBSVM_ROW = re.compile(r"\s*[-+.,\deE]+\s+(\d+|qid):")
 # What the libraries raise on a damaged file, or on one of another format.
-UNREADABLE = (OSError, ValueError, EOFError, OverflowError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+UNREADABLE = (
+    OSError,
+    ValueError,
+    EOFError,
+    OverflowError,
+    NotImplementedError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+)
+CELL_OVERHEAD = 3  # Bytes in memory for each byte of delimited text.
 FEWER_ROWS = "Save a file with fewer rows or columns."
 
 
@@ -108,6 +118,7 @@ def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
 def _csv(path: Path, options: FileOptions, classify: bool) -> Source:
     from sgdstudy.data import delimited, tables
 
+    require_memory(f"The cells of {options.path}", CELL_OVERHEAD * path.stat().st_size, FEWER_ROWS)
     table, notes = delimited.read(path, options)
     return tables.encode(table, options, classify, notes)
 

@@ -45,7 +45,7 @@ def synthetic(options: SyntheticOptions, classify: bool) -> Source:
     signal = X @ rng.standard_normal(d)
     signal *= SIGNAL / np.sqrt(np.mean(signal**2))
     y = signal + options.noise * (rng.logistic(size=n) if classify else rng.standard_normal(n))
-    note = f"synthetic: {n} rows × {d} features, condition number {options.condition:g}, noise {options.noise:g}."
+    note = f"synthetic: {n} rows × {d} features, condition {options.condition:g}, noise {options.noise:g}."
     return Source(X, (y > 0).astype(np.int64) if classify else y, (note,), as_stored=True)
 
 

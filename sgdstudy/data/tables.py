@@ -32,8 +32,8 @@ def encode(table: pa.Table, options: FileOptions, classify: bool, notes: list[st
     labelled = target.values.is_valid().to_numpy()
     if not inputs or not labelled.any():
         raise InputError(
-            f"{options.path} has {labelled.sum()} rows with a target in {target.label}, and {len(inputs)} other "
-            "columns with values. It needs at least one of each: check data.target and data.drop."
+            f"{options.path} has {labelled.sum()} rows with a target in {target.label}, and {len(inputs)} "
+            "other columns with values. It needs one of each: check data.target and data.drop."
         )
     _refuse_totals([target, *inputs])
     notes = [f"{labelled.sum()} rows × {len(inputs)} features; the target is {target.label}.", *notes]
