@@ -15,6 +15,8 @@ MOST_CATEGORIES = 100
 FEW_CATEGORIES = 5  # Up to this many, rare categories are no sign of an identifier.
 # Amounts with a unit or a currency, dates, times and ranges.
 NUMBER_LIKE = re.compile(r"([A-Z]{3} |[A-Z]{1,2}\$)?[\W_]*\d")
+# Stricter, for labels, where "<=50K" and "1st" are usual: a number and then perhaps another cell.
+NUMBER_FIRST = re.compile(r"[-+.\d]*\d[\s:;]")
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ def not_numbers(column: Column, decimal: str, grouped: bool, way_out: str) -> In
     )
 
 
-def looks_numeric(column: Column, strictly: bool = False) -> bool:
+def looks_numeric(column: Column, start: re.Pattern[str] = NUMBER_LIKE) -> bool:
     """Whether at least half of the column's distinct values are numbers, or start like one."""
     distinct = pc.unique(column.values.drop_null())[:1000].to_pylist()
-    alike = [cell for cell in distinct if cells.is_number(cell) or (not strictly and NUMBER_LIKE.match(cell))]
+    alike = [cell for cell in distinct if cells.is_number(cell) or start.match(cell)]
     return 2 * len(alike) >= len(distinct)
 
 

@@ -50,7 +50,9 @@ def _split(path: Path, delimiter: str | None, options: FileOptions) -> tuple[pa.
     filled = path.with_name("filled")
     with path.open(encoding="utf-8") as lines, filled.open("w", encoding="utf-8", newline="") as out:
         kept = (line for line in lines if not line.isspace())
-        out.writelines((" ".join(line.split()) + "\n" for line in kept) if delimiter == " " else kept)
+        out.writelines(
+            (" ".join(line.removeprefix("# ").split()) + "\n" for line in kept) if delimiter == " " else kept
+        )
     given = {"delim": delimiter, "skip": None if options.skip is None else 0}
     given = {key: value for key, value in given.items() if value is not None}
     arguments = ", ".join(["$path", AS_TEXT, *(f"{key} = ${key}" for key in given)])
@@ -66,7 +68,7 @@ def _split(path: Path, delimiter: str | None, options: FileOptions) -> tuple[pa.
     with filled.open(encoding="utf-8") as lines:
         titles = [line.strip() for line in islice(lines, skipped)]
     # DuckDB takes every line above a longer row for a title.
-    if skipped > LONGEST_TITLE or any(_is_data(title.split(found)) for title in titles):
+    if skipped > LONGEST_TITLE or any(_is_data(title, found) for title in titles):
         return pa.table({}), [], ""
     return table, titles, found
 
@@ -79,7 +81,8 @@ def _missed_delimiter(table: pa.Table) -> str | None:
     return next((mark for mark in ";\t" if all(re.search(rf"\d{mark}", row) for row in rows)), None)
 
 
-def _is_data(row: list[str]) -> bool:
+def _is_data(line: str, delimiter: str) -> bool:
+    row = re.split(rf"[,;\t{re.escape(delimiter)}]+", line)
     return len(row) > 1 and sum(map(cells.is_number, row)) > len(row) / 2
 
 

@@ -25,7 +25,7 @@ from sgdstudy.errors import InputError
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
-LIBSVM_ROW = re.compile(r"\s*[-+.,\deE]+\s+(\d+|qid):")
+LIBSVM_ROW = re.compile(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s+(\d+|qid):")
 # What the libraries raise on a damaged file, or on one of another format.
 UNREADABLE = (
     OSError,

@@ -1,6 +1,5 @@
 """Each source's options, checked. The fields and defaults are those of conf/data/*.yaml."""
 
-import codecs
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -124,7 +123,7 @@ class FileOptions(Options):
                 require_choice("data.delimiter", self.delimiter, DELIMITERS)
             self.delimiter = DELIMITERS.get(self.delimiter, self.delimiter)
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except (LookupError, TypeError):
             raise InputError(f"data.encoding={self.encoding!r} is not known. Try cp1252 or utf-16.") from None
 

@@ -16,7 +16,8 @@ from sgdstudy.errors import InputError
 
 def encode(table: pa.Table, options: FileOptions, classify: bool, notes: list[str]) -> Source:
     """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category."""
-    names = table.column_names
+    if not (names := table.column_names):
+        raise InputError(f"{options.path} has no columns. Check data.path.")
     categorical = {_position("categorical", key, names) for key in options.categorical}
     dropped = {_position("drop", key, names) for key in options.drop}
     kept = [position for position in range(len(names)) if position not in dropped]
@@ -83,7 +84,7 @@ def _target(column: Column, style: tuple[str, bool], classify: bool, declared: b
     if not classify:
         way_out = "Regression needs a numeric target: use problem=logistic, or pick another data.target."
         raise columns.not_numbers(column, *style, way_out)
-    if not declared and columns.looks_numeric(column, strictly=True):
+    if not declared and columns.looks_numeric(column, columns.NUMBER_FIRST):
         raise columns.not_numbers(column, *style, f"If it is a class, set data.categorical=[{column.key}].")
     return column.values.cast(pa.large_string()).to_numpy()
 
