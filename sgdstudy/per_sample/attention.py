@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sgdstudy.per_sample.calls import Call, Layout, NotExact, widen
-from sgdstudy.per_sample.gradients import Outer
+from sgdstudy.per_sample.calls import Call, Layout, NotExact
+from sgdstudy.per_sample.gradients import Outer, widen
 from sgdstudy.per_sample.layers import Terms
 
 # Older versions of torch cannot keep a mode active inside a function that it has intercepted.
@@ -32,7 +32,7 @@ class Projections(TorchFunctionMode):
                 return redispatch(func, types, args, kwargs or {})
         output = func(*args, **(kwargs or {}))
         if func is F.linear and self.samples and output.requires_grad:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if all(isinstance(_whole(part), nn.Parameter) for part in (weight, bias) if part is not None):
                 rule = partial(_projection, weight, bias, self.samples)
                 self.record(Call(self.name, self.layer, rule, [x], self.layout), output)
@@ -58,5 +58,5 @@ def _whole(part: Tensor) -> Tensor:
 def _in_place(delta: Tensor, part: Tensor) -> Tensor:
     """Pad δ with zeros where `part` is only some rows of a packed parameter."""
     whole = _whole(part)
-    first = (part.storage_offset() - whole.storage_offset()) // whole.stride(0)
+    first = int(part.storage_offset() - whole.storage_offset()) // whole.stride(0)
     return delta if part is whole else F.pad(delta, (first, len(whole) - len(part) - first))

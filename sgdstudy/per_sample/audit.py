@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgdstudy.per_sample import gradients
 from sgdstudy.per_sample.batches import map_tensors, sample_count, take
-from sgdstudy.per_sample.calls import NotExact, widen
+from sgdstudy.per_sample.calls import NotExact
+from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.per_sample.norms import SampleNorms
 
 # Primes, so that a batch is unlikely to share its size with another axis. The later ones are spares.
@@ -82,15 +82,8 @@ def _measure(meter: SampleNorms, loss_of: Callable[[Any], Tensor], batch: Any, s
     finally:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
-    norms = meter.norms(terms)
-    with torch.no_grad():
-        totals = [gradients.total(terms[p], p) if p in terms else torch.zeros_like(p) for p in parameters]
-        total = flatten(totals)
+    norms, total = meter.norms(terms), meter.total(terms, parameters)
     return Pass(norms, total, flatten(grads) - total)
-
-
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return widen(torch.cat([x.to_dense().reshape(-1) for x in tensors]))
 
 
 def held_random_streams(parameters: Sequence[Tensor]) -> Any:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from sgdstudy.errors import InputError
-from sgdstudy.per_sample.gradients import Term
+from sgdstudy.per_sample.gradients import Term, widen
 
 
 class NotExact(InputError):
@@ -107,11 +106,6 @@ def _keep(grads: list[Tensor | None], index: int, geometry: Any, grad: Tensor | 
             grad = grad.new_empty_strided(grad.shape, base_stride).copy_(grad)
         grad = grad.as_strided(shape, stride)
     grads[index] = grad
-
-
-def widen(x: Tensor) -> Tensor:
-    """Half precision cannot hold sums of squares."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:

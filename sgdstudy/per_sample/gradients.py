@@ -50,6 +50,15 @@ def row_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vecdot(rows, rows)
 
 
+def widen(x: Tensor) -> Tensor:
+    """Half precision cannot hold sums of squares."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return widen(torch.cat([(x.to_dense() if x.is_sparse else x).flatten() for x in tensors]))
+
+
 def add(tensors: Sequence[Tensor]) -> Tensor:
     return sum(tensors[1:], tensors[0])
 

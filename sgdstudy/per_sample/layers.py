@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from sgdstudy.per_sample.calls import Call
 from sgdstudy.per_sample.gradients import Outer, Term
@@ -43,7 +44,7 @@ def _kernel_gradients(layer: Any, a: Tensor, delta: Tensor) -> Tensor:
     if many and simple and a.is_cpu and a.dtype == torch.float32:
         shape = (b * layer.out_channels, *layer.weight.shape[1:])
         a, delta = a.flatten(0, 1)[None], delta.flatten(0, 1)[None]
-        return nn.grad.conv2d_weight(a, shape, delta, layer.stride, layer.padding, layer.dilation, b * groups)
+        return conv2d_weight(a, shape, delta, layer.stride, layer.padding, layer.dilation, b * groups)
     patches = F.pad(a, layer._reversed_padding_repeated_twice, mode)
     for axis, size, stride, gap in zip(
         range(2, 2 + dims), layer.kernel_size, layer.stride, layer.dilation, strict=True

@@ -39,7 +39,8 @@ class SampleNorms:
         self._layers = [
             (name, layer)
             for name, layer in module.named_modules()
-            if layer._parameters or isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            if not isinstance(layer, torch.jit.ScriptModule)  # These take no hooks.
+            and (layer._parameters or isinstance(layer, nn.modules.batchnorm._BatchNorm))
         ]
         self._handles: list[RemovableHandle] = []
         self._modes: list[Projections] = []
@@ -50,6 +51,8 @@ class SampleNorms:
     @contextmanager
     def recording(self, batch_size: int) -> Iterator[None]:
         self.start(batch_size)
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise NotExact("a TorchScript module hides its layers")
         self._handles.append(self.module.register_forward_hook(self._after_module))
         try:
             yield
@@ -80,6 +83,11 @@ class SampleNorms:
         self.stop()
         self.calls, self._shortcuts, self._outputs, self.mixing = [], {}, [], None
 
+    def forget_gradients(self) -> None:
+        """Drop what any backward pass has brought so far, so that only the next one counts."""
+        for call in self.calls:
+            call.grads[:] = [None] * len(call.grads)
+
     def squared_norms(self) -> Tensor:
         """One value for each sample of the last recording, over all trainable parameters."""
         if strays := self._strays(self._outputs):
@@ -105,6 +113,13 @@ class SampleNorms:
         with plain_arithmetic():
             return gradients.add([gradients.squared_norms(uses, p) for p, uses in terms.items()])
 
+    def total(self, terms: dict[Tensor, list[Term]], parameters: Iterable[Tensor]) -> Tensor:
+        """The sum of the per-sample gradients, as one vector over `parameters`."""
+        with plain_arithmetic():
+            return gradients.flatten(
+                [gradients.total(terms[p], p) if p in terms else torch.zeros_like(p) for p in parameters]
+            )
+
     def strays(self, loss: Tensor) -> list[Tensor]:
         """Parameters that reach `loss` by a path outside every recorded call, as in a penalty."""
         return self._strays(nodes_of([loss]))
@@ -121,25 +136,20 @@ class SampleNorms:
         self._outputs += nodes_of(tensors_in(output))
 
     def _after_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if not torch.is_grad_enabled():
-            if mixes_samples(layer):
-                self._note_mixing(name, layer)
-            return
         own = [p for p in layer._parameters.values() if p is not None and p.requires_grad]
         if mixes_samples(layer):
-            self._note_mixing(name, layer)
-        elif own and (rule := rule_for(layer)):
+            self.mixing = self.mixing or (
+                f"{name or 'the module'} ({type(layer).__name__}) normalises over the batch, "
+                "so a sample has no gradient of its own"
+            )
+        elif not own or not torch.is_grad_enabled():
+            return
+        elif rule := rule_for(layer):
             self._record(Call(name, layer, rule, [*args, *kwargs.values()], self.layout), output)
-        elif own:
+        else:
             arguments = (args, kwargs)
             call = Call(name, layer, partial(rerun, arguments), tensors_in(arguments), self.layout)
             self._record_generic(call, tensors_in(output), set(own))
-
-    def _note_mixing(self, name: str, layer: nn.Module) -> None:
-        self.mixing = self.mixing or (
-            f"{name or 'the module'} ({type(layer).__name__}) normalises over the batch, "
-            "so a sample has no gradient of its own"
-        )
 
     def _record(self, call: Call, output: Tensor) -> None:
         call.watch(output)

@@ -1,0 +1,434 @@
+"""The meters in an unchanged LightningModule, against a float64 loop over the samples."""
+
+import copy
+import csv
+import random
+import warnings
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+import torchvision
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from sgdstudy.callbacks import GradientNorm, GradientVariance, Probe, Suboptimality
+from sgdstudy.errors import InputError
+from sgdstudy.per_sample import attention
+from sgdstudy.readings import Readings, Series, smoothed_noise_scale
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.filterwarnings("error:The gradient variance"),
+]
+N = 70
+GENERATOR = torch.Generator().manual_seed(0)
+X = torch.randn(N, 5, dtype=torch.float64, generator=GENERATOR)
+Y = torch.randint(3, (N,), generator=GENERATOR)
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, *middle, l2=0.0, optimizer=torch.optim.SGD, lr=0.1, dtype=torch.float64, **loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(5, 8), *middle, nn.Tanh(), nn.Linear(8, 3)).to(dtype)
+        self.l2, self.optimizer, self.lr, self.options = l2, optimizer, lr, loss
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch[0].to(self.net[0].weight.dtype)), batch[1], **self.options)
+        return loss + self.l2 / 2 * sum(p.square().sum() for p in self.parameters()) if self.l2 else loss
+
+    def configure_optimizers(self):
+        return self.optimizer(self.parameters(), lr=self.lr)
+
+
+class Witness(lightning.Callback):
+    """Keeps the weights and the batches of each step, and the final weights."""
+
+    def __init__(self):
+        self.weights, self.batches = {}, {}
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.weights.setdefault(trainer.global_step, copy.deepcopy(module.state_dict()))
+        self.batches.setdefault(trainer.global_step, []).append(copy.copy(batch))
+
+    def on_train_end(self, trainer, module):
+        self.weights[trainer.global_step] = copy.deepcopy(module.state_dict())
+
+
+def loader(batch, x=X, y=Y, **options):
+    return DataLoader(TensorDataset(x, y), batch, **options)
+
+
+def train(module, data, callbacks, steps, **options):
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"logger": False, "accelerator": "cpu"} | quiet | options
+    lightning.Trainer(max_steps=steps, callbacks=callbacks, **options).fit(module, data)
+
+
+def fit(module, data, steps=3, exact=None, extra=(), **options):
+    """Every meter's history in one dict, and what a witness saw."""
+    meters = [GradientNorm(), GradientVariance(loader=exact, every=2), Suboptimality(f_star=0.25)]
+    witness = Witness()
+    train(module, data, [*meters, witness, *extra], steps, **options)
+    return {name: values for meter in meters for name, values in meter.history.items()}, witness
+
+
+def loop(module, weights, batches):
+    """Each sample's loss and gradient, from a backward pass of its own."""
+    module.load_state_dict(weights)
+    losses, gradients = [], []
+    for batch in batches:
+        for i in range(len(batch["y"] if isinstance(batch, dict) else batch[1])):
+            cut = {
+                k: v[i : i + 1] for k, v in (batch.items() if isinstance(batch, dict) else enumerate(batch))
+            }
+            losses.append(module.training_step(cut, 0))
+            grads = torch.autograd.grad(losses[-1], list(module.parameters()))
+            gradients.append(nn.utils.parameters_to_vector([g.contiguous() for g in grads]))
+    return torch.stack(losses).detach(), torch.stack(gradients)
+
+
+def close(value, rel=1e-10):
+    return pytest.approx(float(value), rel=rel, abs=0)
+
+
+def check_steps(history, witness, reference, rel=1e-10, gain=1):
+    for step, batches in witness.batches.items():
+        losses, gradients = loop(reference, witness.weights[step], batches)
+        assert history["variance_estimate"][step] == close(gradients.var(0).sum(), rel)
+        assert history["batch_grad_norm_sq"][step] == close((gain * gradients.mean(0)).square().sum(), rel)
+        assert history["batch_loss"][step] == close(gain * losses.mean(), rel)
+        assert history["suboptimality_estimate"][step] == close(losses.mean() - 0.25, rel)
+
+
+@pytest.mark.parametrize(
+    ("batch", "module", "trainer"),
+    [
+        (2, {}, {}),
+        (64, {}, {}),  # The second batch is short.
+        (N, {"l2": 0.3}, {}),
+        (8, {"l2": 0.3}, {"accumulate_grad_batches": 3, "limit_train_batches": 6}),
+        (1, {"l2": 0.3}, {"accumulate_grad_batches": 4}),
+        (8, {}, {"gradient_clip_val": 1e-3}),
+        (8, {"optimizer": torch.optim.AdamW}, {}),
+        (8, {"optimizer": torch.optim.LBFGS, "l2": 0.3}, {}),
+    ],
+)
+def test_estimates_match_the_loop(batch, module, trainer):
+    history, witness = fit(Classifier(**module), loader(batch), **trainer)
+    assert list(history["variance_estimate"]) == [0, 1, 2]
+    check_steps(history, witness, Classifier(**module))
+
+
+def test_a_summed_loss_gives_the_variance_of_one_sample():
+    history, witness = fit(Classifier(reduction="sum"), loader(8))
+    check_steps(history, witness, Classifier(), gain=8)
+
+
+def test_unequal_micro_batches_and_a_short_accumulation():
+    history, witness = fit(Classifier(), loader(16), steps=2, accumulate_grad_batches=3)
+    assert [len(batch[1]) for batch in witness.batches[1]] == [16, 6]
+    gradients = loop(Classifier(), witness.weights[1], witness.batches[1])[1]
+    assert history["variance_estimate"][1] == close(gradients.var(0).sum())
+    g = (gradients[:16].mean(0) + gradients[16:].mean(0)) / 3
+    assert history["batch_grad_norm_sq"][1] == close(g.square().sum())
+
+
+def test_a_penalty_that_starts_late():
+    class Late(Classifier):
+        def on_train_batch_start(self, batch, index):
+            self.l2 = 0.3 * (index >= 2)
+
+    history, witness = fit(Late(), loader(8))
+    gradients = loop(Classifier(), witness.weights[2], witness.batches[2])[1]
+    assert history["variance_estimate"][2] == close(gradients.var(0).sum())
+
+
+@pytest.mark.parametrize("where", ["module", "parameter hook"])
+def test_a_gradient_that_the_module_edits_does_not_bend_the_variance(where):
+    class Editing(Classifier):
+        def on_after_backward(self):
+            if where == "module" and self.global_step:
+                self.net[0].weight.grad.data.zero_()
+
+    module = Editing()
+    if where == "parameter hook":
+        module.net[0].weight.register_post_accumulate_grad_hook(lambda p: p.grad.__setitem__(0, 0))
+    history, witness = fit(module, loader(8))
+    gradients = loop(Classifier(), witness.weights[2], witness.batches[2])[1]
+    assert history["variance_estimate"][2] == close(gradients.var(0).sum())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("l2", [0.0, 0.3])
+def test_identical_rows_give_zero(dtype, l2):
+    history, _ = fit(Classifier(dtype=dtype, l2=l2), loader(64, X[[0] * 64], Y[[0] * 64]))
+    assert history["variance_estimate"] == {0: 0.0, 1: 0.0, 2: 0.0}
+
+
+@pytest.mark.parametrize("fused", [None, False, True])
+def test_mixed_precision(fused):
+    options = {"precision": "bf16-mixed"}
+    if fused is not None:
+        options = {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))}
+    module = Classifier(dtype=torch.float32, optimizer=lambda p, lr: torch.optim.Adam(p, fused=fused))
+    check_steps(*fit(module, loader(16), **options), Classifier(), rel=0.02)
+
+
+@pytest.mark.parametrize("options", [{"l2": 0.3}, {"reduction": "sum"}])
+def test_full_data_values(options):
+    history, witness = fit(Classifier(**options), loader(8), exact=loader(32))
+    assert list(history["variance"]) == [0, 2, 3]
+    assert list(history["batch_variance"]) == list(history["batch_variance_theory"]) == [0, 2]
+    for step in (0, 2, 3):
+        losses, gradients = loop(Classifier(**options), witness.weights[step], [(X, Y)])
+        full, variance = gradients.mean(0), gradients.var(0, correction=0).sum()
+        assert history["loss"][step] == close(losses.mean())
+        assert history["suboptimality"][step] == close(losses.mean() - 0.25)
+        assert history["grad_norm_sq"][step] == close(full.square().sum())
+        assert history["variance"][step] == close(variance)
+        assert history["noise_scale"][step] == close(variance / full.square().sum())
+        if step < 3:
+            g = gradients[8 * step : 8 * step + 8].mean(0)
+            assert history["batch_variance"][step] == close((g - full).square().sum())
+            assert history["batch_variance_theory"][step] == close(variance / 8)
+
+
+def test_full_data_values_are_taken_without_dropout():
+    history, witness = fit(Classifier(nn.Dropout(0.5)), loader(8), steps=1, exact=loader(32))
+    gradients = loop(Classifier(nn.Identity()), witness.weights[0], [(X, Y)])[1]
+    assert history["variance"][0] == close(gradients.var(0, correction=0).sum())
+    assert "batch_variance" not in history
+
+
+def test_137_steps_give_137_points(tmp_path):
+    logger = CSVLogger(tmp_path)
+    module, data = Classifier(lr=1e-3, reduction="sum"), loader(35, y=Y.clamp(max=1))
+    history, _ = fit(module, data, steps=137, logger=logger, log_every_n_steps=50)
+    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
+    for name in ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate"):
+        assert {int(row["step"]): float(row[name]) for row in rows} == history[name]
+        assert list(history[name]) == list(range(137))
+    variance, norm_sq = (
+        np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq")
+    )
+    expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 35))
+    assert history["noise_scale"][105] == close(expected[105])
+
+
+def test_the_host_does_not_wait_between_flushes():
+    class Reads(torch.overrides.TorchFunctionMode, lightning.Callback):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.count += func.__name__ in {
+                "item",
+                "tolist",
+                "cpu",
+                "numpy",
+                "__bool__",
+                "__float__",
+                "equal",
+            }
+            return func(*args, **(kwargs or {}))
+
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 2:
+                self.__enter__()
+            if trainer.global_step == 6:
+                self.__exit__(None, None, None)
+
+    reads = Reads()
+    history, _ = fit(Classifier(), loader(8), steps=6, extra=[reads])
+    assert len(history["variance_estimate"]) == 6
+    assert reads.count == 0
+
+
+class Stateful(Classifier):
+    """Has every kind of state that running `training_step` again could disturb."""
+
+    def __init__(self, *middle):
+        super().__init__(*middle)
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.seen, self.calls, self.noise = [], 0, torch.Generator().manual_seed(1)
+
+    def training_step(self, batch, batch_idx):
+        self.calls += 1
+        shift = random.random() + np.random.rand() + torch.rand((), generator=self.noise)
+        logits = self.net(batch[0] + shift)
+        self.accuracy.update(logits, batch[1])
+        self.seen.append(len(logits))
+        self.log("size", float(len(logits)), on_step=False, on_epoch=True, reduce_fx="sum")
+        return {"loss": F.cross_entropy(logits, batch[1])}
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(8)])
+def test_measuring_changes_nothing(layer):
+    warnings.filterwarnings("ignore", "The gradient variance is estimated from two batches")
+
+    def run(measure):
+        lightning.seed_everything(0)
+        module, data = Stateful(layer()), loader(16, shuffle=True, generator=torch.Generator().manual_seed(2))
+        meter = GradientVariance(loader=data, every=3)
+        train(module, data, [meter] if measure else [], steps=10)
+        assert len(meter.history.get("variance_estimate", ())) == 10 * measure
+        assert not any(part._forward_hooks for part in module.modules())
+        counts = [module.calls, *module.seen, module.trainer.callback_metrics["size"]]
+        return module.state_dict(), counts, module.accuracy.compute(), torch.get_rng_state()
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_batch_norm_gets_a_labelled_two_batch_estimate(reduction):
+    module = Classifier(nn.BatchNorm1d(8), lr=0.0, reduction=reduction)
+    sampler = torch.utils.data.RandomSampler(range(N), replacement=True)
+    with pytest.warns(UserWarning, match="two batches.*BatchNorm1d"):
+        history, _ = fit(module, loader(7, sampler=sampler), steps=120, accumulate_grad_batches=2)
+    reference = Classifier(nn.BatchNorm1d(8))
+    losses = (reference.training_step((X[rows], Y[rows]), 0) for rows in torch.randint(N, (1000, 7)))
+    grads = [nn.utils.parameters_to_vector(torch.autograd.grad(x, [*reference.parameters()])) for x in losses]
+    estimates = np.array([*history["two_batch_variance"].values()])
+    error = estimates.std() / len(estimates) ** 0.5
+    assert abs(estimates.mean() - torch.stack(grads).var(0).sum() / 2) < 4 * error < 0.3 * estimates.mean()
+    assert history["variance_estimate"][5] == close(14 * estimates[5])
+
+
+class Bare(Classifier):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]) + batch[0] @ self.net[0].weight[:3].T, batch[1])
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (lambda: Classifier(ignore_index=0), "other samples"),
+        (lambda: Classifier(weight=torch.tensor([1.0, 2, 3]).double()), "other samples"),
+        (Bare, "outside its own layer"),
+    ],
+)
+def test_a_loss_that_is_not_a_sum_over_samples_falls_back(module, reason):
+    with pytest.warns(UserWarning, match=f"two batches.*{reason}"):
+        history, _ = fit(module(), loader(16))
+    assert list(history["two_batch_variance"]) == [0, 1, 2]
+
+
+def test_no_second_batch_means_no_estimate():
+    with pytest.warns(UserWarning, match="not estimated.*custom sampler"):
+        history, _ = fit(Classifier(nn.BatchNorm1d(8)), loader(8, sampler=[0, 1, 2, 3] * 8))
+    assert "variance_estimate" not in history
+    assert len(history["batch_grad_norm_sq"]) == 3
+
+
+def test_resnet_18():
+    module = Classifier(dtype=torch.float32)
+    module.net = nn.Sequential(nn.Conv2d(1, 3, 1), torchvision.models.resnet18(num_classes=3))
+    meter = GradientVariance()
+    with pytest.warns(UserWarning, match="two batches"):
+        train(module, loader(4, torch.randn(N, 1, 8, 8)), [meter], steps=1)
+    assert meter.history["two_batch_variance"][0] > 0
+    assert meter.method.startswith("two batches")
+
+
+class Tagger(Classifier):
+    def __init__(self, batch_first):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 6, dropout=0.0, batch_first=batch_first)
+        encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+        self.net = nn.ModuleList([nn.Embedding(9, 4), encoder, nn.Linear(4, 9)]).double()
+        self.time = int(batch_first)
+
+    def training_step(self, batch, batch_idx):
+        hidden = self.net[0](batch.pop("ids").movedim(1, self.time))
+        logits = self.net[2](self.net[1](hidden, src_key_padding_mask=batch["padding"]))
+        return F.cross_entropy(logits.flatten(0, 1), batch["y"].movedim(1, self.time).flatten())
+
+
+@pytest.mark.skipif(not attention.redispatch, reason="this torch hides the projections of attention")
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_transformer_on_dict_batches_as_long_as_its_sequences(batch_first):
+    ids = torch.randint(9, (12, 2, 4), generator=torch.Generator().manual_seed(0))
+    rows = [{"ids": a, "y": y, "padding": torch.arange(4) > a[0]} for a, y in ids]
+    history, witness = fit(Tagger(batch_first), DataLoader(rows, 4))
+    check_steps(history, witness, Tagger(batch_first))
+
+
+class Report(lightning.Callback):
+    """Writes down what one DDP process measured."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_end(self, trainer, module):
+        witness = next(each for each in trainer.callbacks if isinstance(each, Witness))
+        history = {k: v for each in trainer.callbacks for k, v in getattr(each, "history", {}).items()}
+        torch.save((history, witness.weights, witness.batches), self.folder / f"{trainer.global_rank}.pt")
+
+
+def test_ddp(tmp_path):
+    options = {"strategy": "ddp_spawn", "devices": 2, "accumulate_grad_batches": 2}
+    fit(Classifier(l2=0.3), loader(4), exact=loader(32), extra=[Report(tmp_path)], **options)
+    (history, weights, first), (other, _, second) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    witness = Witness()
+    witness.weights, witness.batches = weights, {step: first[step] + second[step] for step in range(3)}
+    check_steps(history, witness, Classifier(l2=0.3))
+    variance = loop(Classifier(), weights[2], [(X, Y)])[1].var(0, correction=0).sum()
+    assert history["batch_variance_theory"][2] == close(variance / 16)
+    assert history == other
+
+
+def test_the_probe_alone_sees_the_weights_and_the_unclipped_gradient():
+    module, seen = Classifier(l2=0.3), []
+
+    def on_update(update):
+        norm_sq = sum(p.grad.square().sum() for p in module.parameters())
+        assert update.batch_grad_norm_sq == close(norm_sq)
+        assert update.batch_loss == close(
+            module.training_step((X[[update.step]], Y[[update.step]]), 0).detach()
+        )
+        assert update.variance_estimate.isnan()
+        seen.append((update.step, update.lr, update.batch))
+
+    train(module, loader(1), [Probe(on_update)], steps=2, gradient_clip_val=1e-3)
+    assert seen == [(0, 0.1, 1), (1, 0.1, 1)]
+
+
+def test_a_module_that_supplies_readings_is_left_alone():
+    module = Classifier()
+    module.supplies_readings = True
+    assert fit(module, loader(8), steps=1)[0] == {}
+
+
+def test_metrics_are_picked_and_derived():
+    steps, exact = np.array([4, 5, 6]), np.array([5, 7])
+    values = torch.tensor([[2.0, -1e-17], [4.0, 6.0]], dtype=torch.float64)
+    series = dict.fromkeys(["variance", "loss", "suboptimality_estimate"], Series(exact, values))
+    readings = Readings(steps, np.ones(3), np.ones(3), np.array([1, 0.5, 0.25]), series)
+    assert GradientNorm().metrics(readings) == {}
+    theory = GradientVariance().metrics(readings)["batch_variance_theory"].values
+    assert torch.equal(theory[0], values[0] / 2) and theory[1].isnan().all()
+    gaps = Suboptimality(f_star=3.0).metrics(readings)
+    assert torch.equal(gaps["suboptimality"].values, values - 3)
+    assert gaps["suboptimality_estimate"].values.tolist() == [[2, 0], [4, 6]]
+
+
+def test_manual_optimisation_is_refused():
+    module = Classifier()
+    module.automatic_optimization = False
+    with pytest.raises(InputError, match="manual optimisation"):
+        fit(module, loader(8))
+
+
+@pytest.mark.parametrize(
+    "options", [{"every": 0}, {"f_star": None}, {"loader": iter([])}, {"loader": loader(8, drop_last=True)}]
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(InputError):
+        Suboptimality(**options)
