@@ -1,0 +1,47 @@
+"""What SGD really does, beside what the theory says.
+
+Names load on first use, so that `--help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sgdstudy.errors import InputError, Interrupted
+    from sgdstudy.problems import CNN, MLP, Logistic, Network, Ridge
+    from sgdstudy.report.figures import plot
+    from sgdstudy.runs.run import Run
+    from sgdstudy.runs.sweep import Sweep, load
+    from sgdstudy.training.blocks import BlockModule
+    from sgdstudy.training.plain import PlainModule
+    from sgdstudy.training.study import Study
+    from sgdstudy.training.train import train
+
+HOMES = {
+    "errors": ("InputError", "Interrupted"),
+    "problems": ("CNN", "MLP", "Logistic", "Network", "Ridge"),
+    "report.figures": ("plot",),
+    "runs.run": ("Run",),
+    "runs.sweep": ("Sweep", "load"),
+    "training.blocks": ("BlockModule",),
+    "training.plain": ("PlainModule",),
+    "training.study": ("Study",),
+    "training.train": ("train",),
+}
+__all__ = [
+    "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "Logistic", "Network", "PlainModule",
+    "Ridge", "Run", "Study", "Sweep", "load", "plot", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("callbacks", "data", "optimizers", "schedules"):
+        return import_module("sgdstudy.steppers.optimizers" if name == "optimizers" else f"sgdstudy.{name}")
+    for module, names in HOMES.items():
+        if name in names:
+            return getattr(import_module(f"sgdstudy.{module}"), name)
+    raise AttributeError(f"module 'sgdstudy' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,4 @@
-"""The one error that a user can cause, and the checks that raise it."""
+"""What a user can cause, and the checks that raise it."""
 
 import math
 from collections.abc import Collection
@@ -10,6 +10,14 @@ class InputError(ValueError):
     """Bad input. The message gives the value, the rule and the way out; commands print it bare."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run. `run` has the rows so far, and its folder, if it has one, can be resumed."""
+
+    def __init__(self, signal: int, run: Any) -> None:
+        super().__init__(signal, run)
+        self.signal, self.run = signal, run
+
+
 def require_integer(name: str, value: Any, least: int = 1, alternative: str = "") -> int:
     """Return `value` as an int. Whole floats pass, so that `steps=1e5` works."""
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
@@ -19,13 +27,15 @@ def require_integer(name: str, value: Any, least: int = 1, alternative: str = ""
     return int(value)
 
 
-def require_number(name: str, value: Any, *, zero: bool = False, alternative: str = "") -> float:
-    """Return `value` as a float that is finite and positive, or zero where that is allowed."""
+def require_number(
+    name: str, value: Any, *, zero: bool = False, signed: bool = False, alternative: str = ""
+) -> float:
+    """Return `value` as a float that is finite and positive, or zero or negative where allowed."""
     number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not number or value < 0 or (value == 0 and not zero):
-        rule = "of at least 0" if zero else "above 0"
+    if not number or not (signed or value > 0 or (zero and value == 0)):
+        rule = "" if signed else " of at least 0" if zero else " above 0"
         other = f", or {alternative}" if alternative else ""
-        raise InputError(f"{name}={value!r} is not allowed. Give a finite number {rule}{other}.")
+        raise InputError(f"{name}={value!r} is not allowed. Give a finite number{rule}{other}.")
     return float(value)
 
 

@@ -34,6 +34,11 @@ class Readings:
     series: dict[str, Series]
 
 
+def beside(array: np.ndarray, tensor: Tensor) -> Tensor:
+    """`array` on the tensor's device, without making the host wait."""
+    return torch.as_tensor(array).to(tensor.device, non_blocking=True)
+
+
 def spread(mean_norm_sq: Tensor, norm_sq_of_mean: Tensor) -> Tensor:
     """mean ‖g_i − g‖² = mean ‖g_i‖² − ‖g‖², and exactly 0 where only rounding is left."""
     difference = mean_norm_sq - norm_sq_of_mean

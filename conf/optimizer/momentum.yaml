@@ -1,0 +1,2 @@
+_target_: sgdstudy.optimizers.Momentum
+momentum: 0.9

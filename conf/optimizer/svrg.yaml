@@ -1,0 +1,2 @@
+_target_: sgdstudy.optimizers.SVRG
+epoch: auto # steps between full passes: 2n/b

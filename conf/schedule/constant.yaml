@@ -1,0 +1,3 @@
+# η = lr
+_target_: sgdstudy.schedules.Constant
+lr: auto

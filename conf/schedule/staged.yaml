@@ -1,0 +1,4 @@
+# The step halves at the end of each stage.
+_target_: sgdstudy.schedules.Staged
+lr: auto
+stages: auto # or lengths, as in [1000,2000]

@@ -1,0 +1,4 @@
+defaults: [default, _self_]
+
+strategy: ddp
+devices: 2

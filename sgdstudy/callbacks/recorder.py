@@ -1,0 +1,63 @@
+"""Put what the meters measure into the run's tables and the loggers, and stop a run that diverges."""
+
+import math
+from typing import Any
+
+import numpy as np
+from lightning import Callback, LightningModule, Trainer
+
+from sgdstudy.callbacks.events import MAX_POINTS, TensorBoard
+from sgdstudy.callbacks.meters import Meter
+from sgdstudy.runs.record import Record
+from sgdstudy.runs.run import METRICS
+from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
+
+
+def thinning(plan: Plan) -> int:
+    return math.ceil(plan.steps / MAX_POINTS)
+
+
+def logged_rows(plan: Plan) -> np.ndarray:
+    """Every k-th step, the last update, the checkpoints, and the measured steps if they are few."""
+    logged = plan.keep >= (MEASURED if np.count_nonzero(plan.keep) <= MAX_POINTS else CHECKPOINT)
+    logged[:: thinning(plan)] = logged[-2:] = True
+    return logged
+
+
+class Recorder(Callback):
+    """Takes `outputs["block"]`, which is the rows' end and their `Readings`."""
+
+    def __init__(self, record: Record, loss_limit: float) -> None:
+        self.record, self.loss_limit = record, loss_limit
+        self.logged = logged_rows(record.plan)
+        self.diverged = False
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.meters = [callback for callback in trainer.callbacks if isinstance(callback, Meter)]  # type: ignore[attr-defined]
+        self.write([logger for logger in trainer.loggers if isinstance(logger, TensorBoard)], 0)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
+        if "block" not in outputs:
+            return
+        (stop, readings), start = outputs["block"], self.record.rows
+        metrics = {name: readings.series[name] for name in ("batch_loss", "loss") if name in readings.series}
+        for meter in self.meters:
+            metrics |= meter.metrics(readings)
+        self.record.add(metrics, readings, stop)
+
+        losses = self.record.columns["batch_loss"][readings.steps]
+        if len(wild := np.flatnonzero(~(abs(losses) <= self.loss_limit))):
+            self.record.rows = start + int(wild[0]) + 1
+            self.diverged = trainer.should_stop = True
+        self.write(trainer.loggers, start)
+
+    def write(self, loggers: list[Any], start: int) -> None:
+        steps = start + np.flatnonzero(self.logged[start : self.record.rows])
+        for logger in loggers:
+            columns = {name: values[steps] for name, values in self.record.columns.items()}
+            if isinstance(logger, TensorBoard):
+                logger.log_table(steps, columns)
+                continue
+            for i, step in enumerate(steps.tolist()):
+                row = {name: float(columns[name][i]) for name in METRICS if not np.isnan(columns[name][i])}
+                logger.log_metrics(row, step)

@@ -1,0 +1,50 @@
+"""What a command prints when a run ends."""
+
+import os
+import shlex
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from sgdstudy.callbacks.events import view_command
+from sgdstudy.report import wording
+from sgdstudy.runs.folder import TENSORBOARD
+from sgdstudy.runs.run import Run
+
+console = Console(markup=False, highlight=False, emoji=False, width=None if os.isatty(1) else 120)
+
+
+def shown(path: Path) -> str:
+    """A path as short as it can be typed."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def print_rows(rows: list[tuple[str, str]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+
+
+def print_links(folder: Path, events: Path) -> None:
+    """Unwrapped, so that they can be copied."""
+    page = folder / "report.html"
+    console.print(
+        f"\n{'Report' if page.exists() else 'Folder'}: {shown(page if page.exists() else folder)}",
+        soft_wrap=True,
+    )
+    if any(events.rglob("events.out.*")):
+        console.print(f"Curves: {view_command(shown(events))}", soft_wrap=True)
+
+
+def print_summary(run: Run) -> None:
+    console.print(wording.headline(run), style="bold")
+    print_rows([*wording.setting(run), *wording.results(run)])
+    if run.folder:
+        print_links(run.folder, run.folder / TENSORBOARD)
+    if facts := wording.facts(run):
+        console.print()
+        print_rows(facts)

@@ -1,0 +1,147 @@
+"""The two built-in classifiers. Their defaults are smooth, as the convergence theory asks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgdstudy.errors import InputError, require_choice, require_integer
+from sgdstudy.per_sample import linear_norms
+from sgdstudy.problems.base import Moments, Rows, checked_splits
+from sgdstudy.problems.features import take
+from sgdstudy.problems.network import Network, trainable
+
+aten = torch.ops.aten
+
+# Each layer, and its backward pass from the output's gradient δ, the input z and the output a.
+ACTIVATIONS: dict[str, tuple[type[nn.Module], Callable[[Tensor, Tensor, Tensor], Tensor]]] = {
+    "tanh": (nn.Tanh, lambda delta, z, a: aten.tanh_backward(delta, a)),
+    "gelu": (nn.GELU, lambda delta, z, a: aten.gelu_backward(delta, z)),
+    "silu": (nn.SiLU, lambda delta, z, a: aten.silu_backward(delta, z)),
+    "sigmoid": (nn.Sigmoid, lambda delta, z, a: aten.sigmoid_backward(delta, a)),
+    "relu": (nn.ReLU, lambda delta, z, a: aten.threshold_backward(delta, z, 0)),
+}
+MAX_PARAMETERS = 10**8
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class Classifier(Network):
+    built_in = capturable = True
+    default_hidden: tuple[int, ...]
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        hidden: int | Sequence[int] | None = None,
+        activation: str = "tanh",
+        l2: float = 0.0,
+        f_star: float = 0.0,
+        init_seed: int = 0,
+        heldout: tuple[Any, Any] | None = None,
+    ) -> None:
+        X, y, heldout = checked_splits(X, y, heldout, classify=True)
+        if X.dtype.kind != "f":
+            X, heldout = X.astype("float32"), heldout and (heldout[0].astype("float32"), heldout[1])
+        hidden = self.default_hidden if hidden is None else hidden
+        widths = hidden if isinstance(hidden, Sequence) and not isinstance(hidden, str) else [hidden]
+        self.hidden = [require_integer("problem.hidden", width) for width in widths]
+        self.activation = require_choice("problem.activation", activation, ACTIVATIONS)
+        self.init_seed = require_integer("problem.init_seed", init_seed, least=0)
+        classes = int(max(y.max(), heldout[1].max() if heldout else 0)) + 1
+        with torch.device("meta"):
+            size = sum(p.numel() for layer in self.layers(X.shape[1:], classes) for p in layer.parameters())
+        if size > MAX_PARAMETERS:
+            raise InputError(
+                f"problem.hidden={self.hidden} gives {size:,} parameters, and the limit is "
+                f"{MAX_PARAMETERS:,}. Use narrower layers."
+            )
+        with seeded(self.init_seed):
+            module = nn.Sequential(*self.layers(X.shape[1:], classes))
+        super().__init__(module, X, y, l2=l2, f_star=f_star, heldout=heldout)
+
+    def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("l2", "hidden", "activation", "f_star", "init_seed")}
+        return {"name": type(self).__name__.lower(), **own}
+
+
+class MLP(Classifier):
+    """Linear layers of the `hidden` widths. All the replicas pass through each layer together."""
+
+    default_hidden = (32,)
+    looped = False
+
+    def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
+        widths = [math.prod(shape), *self.hidden]
+        yield nn.Flatten()
+        for inputs, outputs in pairwise(widths):
+            yield nn.Linear(inputs, outputs)
+            yield ACTIVATIONS[self.activation][0]()
+        yield nn.Linear(widths[-1], classes)
+
+    def load_tensors(self) -> None:
+        super().load_tensors()
+        self.rows = self.inputs.flatten(1)
+        self.row_sq = torch.linalg.vector_norm(self.rows, dim=1).square()
+        self.sizes = [parameter.numel() for parameter in trainable(self.module)]
+        self.nonlinear = ACTIVATIONS[self.activation][0]().forward
+
+    def moments(self, theta: Tensor, rows: Rows) -> Moments:
+        """Backpropagation on tensors shaped [replicas, units, rows]."""
+        replicas, parts = len(theta), theta.split_with_sizes(self.sizes, 1)
+        biases = [bias.unsqueeze(2) for bias in parts[1::2]]
+        weights = [w.view(replicas, bias.shape[1], -1) for w, bias in zip(parts[::2], biases, strict=True)]
+        inputs, zs = [take(self.rows, rows).mT.expand(replicas, -1, -1)], []
+        for weight, bias in zip(weights, biases, strict=True):
+            zs.append(torch.bmm(weight, inputs[-1]).add_(bias))
+            if len(zs) < len(weights):
+                inputs.append(self.nonlinear(zs[-1]))
+
+        label = take(self.targets, rows).unsqueeze(-2).expand(replicas, 1, -1)
+        log_p = zs[-1].log_softmax(1)
+        own = log_p.gather(1, label)
+        delta = log_p.exp_().scatter_(1, label, own.expm1())  # softmax − onehot
+        gradients: list[Tensor] = []
+        norms: Any = 0
+        for layer in reversed(range(len(weights))):
+            a = inputs[layer]
+            gradients = [torch.bmm(delta, a.mT).view(replicas, -1), delta.sum(2), *gradients]
+            input_sq = (a * a).sum(1) if layer else take(self.row_sq, rows)
+            norms = norms + linear_norms(input_sq, (delta * delta).sum(1), True)
+            if layer:
+                delta = ACTIVATIONS[self.activation][1](torch.bmm(weights[layer].mT, delta), zs[layer - 1], a)
+        return Moments(own.mean((1, 2)).neg_(), torch.cat(gradients, 1).div_(label.shape[2]), norms.mean(1))
+
+
+class CNN(Classifier):
+    """For each of the `hidden` channel counts a 3 × 3 convolution and 2 × 2 average pooling; then Linear."""
+
+    default_hidden = (16, 32)
+
+    def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
+        shrink = 2 ** len(self.hidden)
+        if len(shape) != 3 or min(shape[1:]) < shrink:
+            raise InputError(
+                f"Each row has shape {shape}, and this CNN needs images [channels, height, width] at least "
+                f"{shrink} pixels a side. Reshape X, use fewer layers, or use problem=mlp."
+            )
+        channels = [shape[0], *self.hidden]
+        for inputs, outputs in pairwise(channels):
+            yield nn.Conv2d(inputs, outputs, 3, padding=1)
+            yield ACTIVATIONS[self.activation][0]()
+            yield nn.AvgPool2d(2)
+        yield nn.Flatten()
+        yield nn.Linear(channels[-1] * (shape[1] // shrink) * (shape[2] // shrink), classes)

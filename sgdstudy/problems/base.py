@@ -1,0 +1,179 @@
+"""What every problem offers: F(θ) = mean_i f_i(θ), with f_i = ℓ_i + (l2/2)‖θ‖².
+
+θ is flat, and many are handled at once, as [replicas, parameters]. A subclass gives `moments`,
+`outputs`, `constants` and its sizes; batch and full-data statistics follow here.
+"""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from sgdstudy.data import checked_arrays
+from sgdstudy.data.arrays import checked_features
+from sgdstudy.errors import InputError, require_number
+from sgdstudy.readings import spread
+
+Rows = Tensor | slice  # A batch for each replica, [replicas, b], or a run of rows that all share.
+
+
+@dataclass(frozen=True)
+class Constants:
+    """None means unknown. For a network L is an estimate at θ_0, and F* a lower bound."""
+
+    L: float
+    f_star: float
+    initial_loss: float
+    L_max: float | None = None
+    mu: float | None = None
+    f_star_error: float | None = None
+    variance_at_optimum: float | None = None
+    initial_distance_sq: float | None = None
+    notes: tuple[str, ...] = ()
+
+    def expected_smoothness(self, factor: float) -> float:
+        """L_b = (1 − φ)L + φL_max."""
+        return self.L if self.L_max is None else (1 - factor) * self.L + factor * self.L_max
+
+
+class Moments(NamedTuple):
+    """Means over some rows, for each replica, without the penalty."""
+
+    loss: Tensor
+    gradient: Tensor
+    norm_sq: Tensor  # mean ‖∇ℓ_i‖²
+    gap: Tensor | None = None  # mean of ℓ_i(θ) − ℓ_i(θ*) − ⟨∇ℓ_i(θ*), θ − θ*⟩
+
+
+def norm_sq(vectors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(vectors, dim=-1).square()
+
+
+def checked_splits(X: Any, y: Any, heldout: Any, classify: bool) -> tuple[Any, np.ndarray, Any]:
+    """Valid training and held-out arrays, whose labels share one numbering."""
+    X, codes = checked_arrays(X, y, classify=classify)
+    if heldout is None:
+        return X, codes, None
+    other_X, other_y = checked_features(heldout[0]), np.ravel(heldout[1])
+    if other_X.shape != (len(other_y), *X.shape[1:]):
+        raise InputError(
+            f"The held-out X has shape {other_X.shape}, with {len(other_y)} targets. "
+            f"Give one target a row, and rows of shape {X.shape[1:]} as in X."
+        )
+    both = np.concatenate([np.ravel(y), other_y])
+    _, codes = checked_arrays(np.zeros((len(both), 1)), both, classify=classify)
+    return X, codes[: X.shape[0]], (other_X, codes[X.shape[0] :])
+
+
+class Problem:
+    convex = False
+    classify: bool
+    smooth = True
+    capturable = True  # Whether a step can be replayed as a CUDA graph.
+    dtype = torch.float64
+    device = torch.device("cpu")
+    looped = False  # Whether `moments` takes the replicas one at a time.
+    size: int  # Parameters in θ.
+    sample_cost: float  # Rough nanoseconds of one core for one sample's gradient.
+    sample_width: int  # Rough count of the numbers held for one sample of one replica.
+
+    def __init__(self, X: Any, y: np.ndarray, l2: float, heldout: tuple[Any, Any] | None) -> None:
+        self.X, self.y, self.heldout_data = X, y, heldout
+        self.n = X.shape[0]
+        self.l2 = require_number("problem.l2", l2, zero=True)
+        self.data_settings: dict[str, Any] = {"name": "arrays"}
+        self.data_notes: tuple[str, ...] = ()
+
+    @cached_property
+    def constants(self) -> Constants:
+        raise NotImplementedError
+
+    def initial(self) -> Tensor:
+        raise NotImplementedError
+
+    def moments(self, theta: Tensor, rows: Rows) -> Moments:
+        raise NotImplementedError
+
+    def heldout(self, theta: Tensor) -> dict[str, Tensor]:
+        """`heldout_loss`, without the penalty, and `heldout_accuracy` for a classifier."""
+        raise NotImplementedError
+
+    def as_module(self) -> torch.nn.Module:
+        """An ordinary module at θ_0, whose trainable parameters, in order, make up θ."""
+        raise NotImplementedError
+
+    def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Σ ℓ_i from the outputs of `as_module()`."""
+        raise NotImplementedError
+
+    def batch_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs and targets of `rows`, for `as_module()`."""
+        raise NotImplementedError
+
+    def load_tensors(self) -> None:
+        """Put what `moments` needs on `self.device`, in `self.dtype`."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """What defines the objective, besides its data."""
+        return {"name": type(self).__name__.lower(), "l2": self.l2}
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """A copy that computes on `device`. It shares the data and constants, and is for one thread."""
+        placed = copy.copy(self)
+        placed.device, placed.dtype = device, dtype
+        placed.load_tensors()
+        return placed
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self.X, self.y, *(self.heldout_data or ())):
+            arrays = (part.data, part.indices, part.indptr) if scipy.sparse.issparse(part) else (part,)
+            for array in arrays:
+                digest.update(str(array.shape).encode())
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]
+
+    @property
+    def exact_cost(self) -> float:
+        return self.n * self.sample_cost
+
+    def tile(self, replicas: int) -> tuple[int, int]:
+        """How many iterates and rows a full pass takes at once: it fits a CPU's cache, or fills a GPU."""
+        numbers = 2**19 if self.device.type == "cpu" else 2**27
+        rows = min(self.n, max(256, numbers // (self.sample_width * replicas)))
+        return max(1, numbers // (rows * self.sample_width)), rows
+
+    def batch_statistics(self, theta: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient, and its rows of `ESTIMATES` with mean ‖g_j − g‖² in place of V̂."""
+        loss, gradient, second, gap = self.moments(theta, rows)
+        gradient_sq = norm_sq(gradient)
+        scatter = spread(second, gradient_sq)  # The penalty is the same in every f_i, and cancels here.
+        if self.l2:
+            gradient = gradient.add_(theta, alpha=self.l2)
+            loss, gradient_sq = loss.add_(norm_sq(theta), alpha=self.l2 / 2), norm_sq(gradient)
+        return gradient, torch.stack([loss, gradient_sq, scatter] + ([] if gap is None else [gap]))
+
+    def exact(self, theta: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """∇F and the exact metrics of each θ, in float64."""
+        at_once, rows = self.tile(len(theta))
+        loss, second = theta.new_zeros((2, len(theta)), dtype=torch.float64)
+        gradient = torch.zeros_like(theta, dtype=torch.float64)
+        for first in range(0, len(theta), at_once):
+            these = slice(first, first + at_once)
+            for start in range(0, self.n, rows):
+                stop = min(start + rows, self.n)
+                part = self.moments(theta[these], slice(start, stop))
+                for total, mean in zip((loss, gradient, second), part, strict=False):
+                    total[these].add_(mean, alpha=(stop - start) / self.n)
+        variance = spread(second, norm_sq(gradient))
+        gradient.add_(theta, alpha=self.l2)
+        loss.add_(norm_sq(theta), alpha=self.l2 / 2)
+        return gradient, {"loss": loss, "grad_norm_sq": norm_sq(gradient), "variance": variance}

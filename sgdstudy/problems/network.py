@@ -1,0 +1,226 @@
+"""Any `nn.Module` as a problem. θ is its trainable parameters, flattened in order."""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.utils.flop_counter import FlopCounterMode
+
+from sgdstudy.errors import InputError, require_number
+from sgdstudy.per_sample import NotExact, SampleNorms, audit
+from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits
+from sgdstudy.problems.features import take
+
+CURVATURE_ROWS = 1024
+SMOOTH = (nn.Sequential, nn.Linear, nn.modules.conv._ConvNd, nn.modules.pooling._AvgPoolNd, nn.Flatten,
+          nn.Tanh, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus)  # fmt: skip
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def aligned(y: Tensor, outputs: Tensor) -> Tensor:
+    """Real targets [b] beside outputs [b, 1], which a loss would otherwise broadcast to [b, b]."""
+    return y[:, None] if y.is_floating_point() and outputs.shape == (*y.shape, 1) else y
+
+
+class Network(Problem):
+    """F = mean loss(module(x_i), y_i) + (l2/2)‖θ‖², from the module's present weights, which are copied.
+
+    `loss` may return the mean, the sum, or one value a sample. X and y are used as given.
+    `f_star` is a lower bound on F; the gaps are measured from it.
+    """
+
+    dtype = torch.float32
+    looped = True
+    built_in = capturable = False  # A user's forward pass may mix samples, or read values back.
+
+    def __init__(
+        self,
+        module: nn.Module,
+        X: Any,
+        y: Any,
+        loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+        l2: float = 0.0,
+        f_star: float = 0.0,
+        heldout: tuple[Any, Any] | None = None,
+    ) -> None:
+        splits = [self.checked(*split) for split in [(X, y), *([heldout] if heldout else [])]]
+        super().__init__(*splits[0], l2, splits[1] if heldout else None)
+        self.f_star = require_number("problem.f_star", f_star, signed=True)
+        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in module.modules()):
+            raise InputError(
+                "The module has BatchNorm in training mode, so a sample has no loss of its own. Use "
+                "GroupNorm, freeze the statistics with module.eval(), or use sgdstudy.callbacks instead."
+            )
+        self.module, self.loss = copy.deepcopy(module).cpu().eval(), loss
+        self.size = sum(parameter.numel() for parameter in trainable(self.module))
+        if not self.size:
+            raise InputError("The module has no trainable parameter. Set requires_grad on at least one.")
+        self.theta_0 = parameters_to_vector(trainable(self.module)).detach().clone()
+        self.dtype = self.theta_0.dtype
+        self.smooth = all(isinstance(layer, SMOOTH) for layer in self.module.modules())
+        self.inspect()
+
+    @staticmethod
+    def checked(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        if scipy.sparse.issparse(X):
+            raise InputError("X is sparse, and a network needs dense rows. Pass X.toarray() if it fits.")
+        X, _, _ = checked_splits(X, np.zeros(len(y)), None, classify=False)
+        y = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)
+        if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
+            raise InputError(f"y ({y.dtype}) holds text, NaN or infinity. A network needs finite numbers.")
+        return X, y
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        kind = self.dtype if array.dtype.kind == "f" else torch.int64
+        return torch.as_tensor(np.require(array, requirements=["C", "W"])).to(self.device, kind)
+
+    def inspect(self) -> None:
+        """Run a few rows, to learn the cost of a sample and how `loss` reduces over a batch."""
+        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, 13).long())
+        widths = [x.numel()]
+        hooks = [
+            layer.register_forward_hook(lambda _, __, out: widths.append(getattr(out, "numel", int)()))
+            for layer in self.module.modules()
+        ]
+        try:
+            with FlopCounterMode(display=False) as counter:
+                outputs = self.module(x).detach()
+            for hook in hooks:
+                hook.remove()
+            y = aligned(y, outputs)
+            whole = self.loss(outputs, y)
+            alone = torch.stack([self.loss(outputs[i : i + 1], y[i : i + 1]).mean() for i in range(len(x))])
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            raise InputError(
+                f"The module and loss fail on inputs {tuple(x.shape)} and targets {tuple(y.shape)}: "
+                f"{error}. Make their shapes and types agree."
+            ) from error
+        self.is_sum = whole.ndim == 0 and not torch.allclose(whole, alone.mean(), rtol=1e-4)
+        if not torch.allclose(self.summed_loss(outputs, y), alone.sum(), rtol=1e-4):
+            raise InputError(
+                f"The loss of a batch, {whole.mean():.6g}, is neither the mean nor the sum of its samples' "
+                "losses. With class weights or ignored targets, pass a loss with reduction='none'."
+            )
+        self.sample_width = 2 * sum(widths) // len(x)
+        self.sample_cost = counter.get_total_flops() / len(x) / 15 + self.sample_width
+        self.classify = outputs.ndim == 2 and y.ndim == 1 and not y.is_floating_point()
+
+    def settings(self) -> dict[str, Any]:
+        start = f"{self.theta_0.double().sum():.12g} {self.theta_0.double().norm():.12g}"
+        loss = getattr(self.loss, "__name__", type(self.loss).__name__)
+        described = {"module": " ".join(repr(self.module).split()), "loss": loss, "initial_weights": start}
+        return {**super().settings(), "f_star": self.f_star, **described}
+
+    def initial(self) -> Tensor:
+        return self.theta_0.to(self.device, self.dtype)
+
+    def as_module(self) -> nn.Module:
+        return copy.deepcopy(self.module).to(self.device, self.dtype)
+
+    def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        value = self.loss(outputs, aligned(y, outputs))
+        return value if self.is_sum else (value.mean() if value.ndim else value) * len(y)
+
+    def batch_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tensor(self.X[rows.numpy()]), self.tensor(self.y[rows.numpy()])
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Any:
+        _ = self.constants  # Estimated once, here, and shared by each copy.
+        return super().to(device, dtype)
+
+    def load_tensors(self) -> None:
+        self.inputs, self.targets = self.tensor(self.X), self.tensor(self.y)
+        self.heldout_tensors = [self.tensor(array) for array in self.heldout_data or ()]
+        self.working, self.weights = self.as_module(), self.initial().clone()
+        self.parameters = trainable(self.working)
+        vector_to_parameters(self.weights, self.parameters)  # Each becomes a view of `weights`.
+        self.meter = SampleNorms(self.working)
+        if not self.built_in:
+            self.require_exact_norms()
+
+    def require_exact_norms(self) -> None:
+        try:
+            batch = self.inputs[:64], self.targets[:64]
+            audit(self.meter, lambda batch: self.summed_loss(self.working(batch[0]), batch[1]), batch)
+            self.moments(self.initial()[None], slice(0, 7))
+        except NotExact as reason:
+            raise InputError(
+                f"This module's samples have no exact gradient norms: {reason}. "
+                "sgdstudy.callbacks can still estimate the variance, from two batches."
+            ) from reason
+
+    def moments(self, theta: Tensor, rows: Rows) -> Moments:
+        losses, gradients, norms = [], [], []
+        for replica, weights in enumerate(theta):
+            own = rows if isinstance(rows, slice) else rows[replica]
+            x, y = take(self.inputs, own), take(self.targets, own)
+            self.weights.copy_(weights)
+            with torch.enable_grad(), self.meter.recording(len(y)):
+                losses.append(self.summed_loss(self.working(x), y))
+                parts = torch.autograd.grad(losses[-1], self.parameters, materialize_grads=True)
+            gradients += [part.reshape(-1) for part in parts]
+            norms.append(self.meter.squared_norms())
+        gradient = torch.cat(gradients).view_as(theta).div_(len(y))
+        return Moments(torch.stack(losses).detach() / len(y), gradient, torch.stack(norms).mean(1))
+
+    def heldout(self, theta: Tensor) -> dict[str, Tensor]:
+        inputs, targets = self.heldout_tensors
+        rows, totals = self.tile(1)[1], theta.new_zeros((2, len(theta)), dtype=torch.float64)
+        for replica, weights in enumerate(theta):
+            self.weights.copy_(weights)
+            for x, y in zip(inputs.split(rows), targets.split(rows), strict=True):
+                with torch.no_grad():
+                    outputs = self.working(x)
+                    totals[0, replica] += self.summed_loss(outputs, y)
+                if self.classify:
+                    totals[1, replica] += (outputs.argmax(1) == y).sum()
+        loss, accuracy = totals / len(targets)
+        return {"heldout_loss": loss} | ({"heldout_accuracy": accuracy} if self.classify else {})
+
+    def curvature(self, theta: Tensor) -> float:
+        """The largest |eigenvalue| of the Hessian at θ, on at most CURVATURE_ROWS evenly spaced rows."""
+        module = copy.deepcopy(self.module)
+        parameters = trainable(module)
+        vector_to_parameters(theta.to("cpu", self.theta_0.dtype), parameters)
+        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, min(self.n, CURVATURE_ROWS)).long())
+        x, y = (t.to("cpu", self.theta_0.dtype if t.is_floating_point() else None) for t in (x, y))
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
+            loss = self.summed_loss(module(x), y) / len(y)
+            parts = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
+            gradient = torch.cat([part.reshape(-1) for part in parts])
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            v = torch.tensor(vector.ravel(), dtype=gradient.dtype)
+            parts = torch.autograd.grad(gradient, parameters, v, retain_graph=True, materialize_grads=True)
+            return torch.cat([part.reshape(-1) for part in parts]).double().numpy() + self.l2 * vector.ravel()
+
+        if self.size == 1:
+            return abs(float(times(np.ones(1))[0]))
+        hessian = LinearOperator((self.size,) * 2, times, dtype=float)
+        start = np.random.default_rng(0).standard_normal(self.size)
+        top = eigsh(hessian, k=1, v0=start, ncv=min(self.size, 10), tol=1e-2, return_eigenvectors=False)
+        return float(f"{abs(top[0]):.3g}")  # Rounded, so that an automatic step is the same on any machine.
+
+    @cached_property
+    def constants(self) -> Constants:
+        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, min(self.n, CURVATURE_ROWS)).long())
+        with torch.no_grad():
+            loss = self.summed_loss(self.module(x), y) / len(y) + self.l2 / 2 * self.theta_0.square().sum()
+        notes = [
+            "L is an estimate: the Hessian's largest eigenvalue at θ_0. It can grow in training.",
+            f"F* is not known: gaps are measured from the lower bound problem.f_star = {self.f_star:g}.",
+        ]
+        if any(isinstance(layer, nn.modules.dropout._DropoutNd) for layer in self.module.modules()):
+            notes.append("Dropout is off: F is the loss of the module in evaluation mode.")
+        return Constants(self.curvature(self.theta_0), self.f_star, float(loss), notes=tuple(notes))

@@ -1,0 +1,107 @@
+"""A stepper holds some replicas' parameters, and advances and measures them a chunk at a time.
+
+A chunk is as long as its kept iterates fit a CPU's cache, or a share of a GPU's memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgdstudy.problems import Problem
+from sgdstudy.problems.base import norm_sq
+from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
+
+ESTIMATES = ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate")
+AT_CHECKPOINTS = ("averaged_suboptimality", "heldout_loss", "heldout_accuracy")
+
+
+class Chunk(NamedTuple):
+    estimates: Tensor  # [ESTIMATES, updates, replicas], with mean ‖g_j − g‖² in place of V̂
+    iterates: Tensor  # θ_τ at the measured steps, [steps, replicas, parameters]
+    directions: Tensor  # g_τ at the same steps
+    totals: Tensor  # θ_0 + … + θ_{τ−1} at the checkpoints
+
+
+class Stepper:
+    def __init__(self, problem: Problem, plan: Plan, replicas: range) -> None:
+        self.problem, self.plan = problem, plan
+        self.keys = plan.sampler.keys(replicas).to(problem.device)
+        self.theta = problem.initial().repeat(len(replicas), 1)
+        self.total = torch.zeros_like(self.theta, dtype=torch.float64)
+        self.room = 2**18 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
+
+    def step(self, start: int, stop: int) -> Chunk:
+        """Make updates start … stop − 1, which share one batch size."""
+        raise NotImplementedError
+
+    def exact(self, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
+        return exact_metrics(self.problem, iterates, directions)
+
+    def gap(self, iterates: Tensor) -> Tensor:
+        return self.problem.exact(iterates)[1]["suboptimality"]
+
+    def parameters(self, theta: Tensor) -> Tensor:
+        """θ as the problem has it, from θ as this stepper has it."""
+        return theta
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"theta": self.theta, "total": self.total}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.theta.copy_(state["theta"])
+        self.total.copy_(state["total"])
+
+    def longest_chunk(self, batch: int) -> int:
+        """As many steps as there is room for the drawn rows of."""
+        return max(1, self.room // (len(self.theta) * batch))
+
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        at_most = max(1, self.room // self.theta.numel())
+        changes = start + 1 + np.flatnonzero(np.diff(self.plan.batch[start:stop]))
+        edges = np.union1d(self.plan.kept(MEASURED, start, stop)[at_most::at_most], changes)
+        for edge in [*edges.tolist(), stop]:
+            while start < edge:
+                end = min(edge, start + self.longest_chunk(int(self.plan.batch[start])))
+                yield start, end
+                start = end
+
+    def measure(self, chunk: Chunk, start: int, stop: int) -> Iterator[tuple[str, Tensor]]:
+        """The exact metrics of a chunk, each flat over steps and replicas."""
+        if not len(chunk.iterates):
+            return
+        yield from self.exact(chunk.iterates.flatten(0, 1), chunk.directions.flatten(0, 1)).items()
+        steps = self.plan.kept(MEASURED, start, stop)
+        chosen = np.flatnonzero(self.plan.keep[steps] == CHECKPOINT).tolist()
+        if chosen and self.problem.convex:
+            pairs = zip(chosen, chunk.totals, strict=True)
+            means = torch.cat([(total + chunk.iterates[i]) / int(steps[i] + 1) for i, total in pairs])
+            yield "averaged_suboptimality", self.gap(means.to(self.theta.dtype))
+        if chosen and self.problem.heldout_data:
+            iterates = torch.cat([chunk.iterates[i] for i in chosen])
+            yield from self.problem.heldout(self.parameters(iterates)).items()
+
+    def advance(self, start: int, stop: int) -> dict[str, Tensor]:
+        """Rows start … stop − 1 of each metric, as [steps, replicas]. Row T has no update."""
+        parts = defaultdict(list)
+        for first, last in self.chunks(start, min(stop, self.plan.steps)):
+            chunk = self.step(first, last)
+            for name, values in [
+                *zip(ESTIMATES, chunk.estimates, strict=False),
+                *self.measure(chunk, first, last),
+            ]:
+                parts[name].append(values.view(-1, len(self.theta)))
+        if stop > self.plan.steps:
+            theta = self.theta[None]
+            end = Chunk(theta[:0], theta, torch.full_like(theta, torch.nan), self.total[None])
+            for name, values in self.measure(end, self.plan.steps, stop):
+                parts[name].append(values[None])
+        return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
+
+
+def exact_metrics(problem: Problem, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
+    gradient, metrics = problem.exact(iterates)
+    return {**metrics, "batch_variance": norm_sq(gradient.sub_(directions))}

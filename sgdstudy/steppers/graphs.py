@@ -1,0 +1,67 @@
+"""One update, captured as a CUDA graph, so that a step costs the host a single launch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+WARM_UP_STEPS = 3
+
+
+def warm_up(function: Callable[[], object]) -> None:
+    """Libraries set themselves up on first use, which must happen on a side stream before capture."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            function()
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def capture(function: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay
+
+
+class Replay:
+    """The graph finds its rows and step size in device memory, at a cursor that it moves itself."""
+
+    def __init__(
+        self,
+        update: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        state: list[Tensor],
+        rows: Tensor,
+        lr: Tensor,
+        capacity: int,
+    ) -> None:
+        """`update` changes `state` in place. `rows` and `lr` are one step's, to warm up with."""
+        saved = [tensor.clone() for tensor in state]
+        warm_up(lambda: update(rows, lr))
+        direction, estimate = update(rows, lr)
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
+
+        self.rows, self.lr = rows.new_zeros((capacity, *rows.shape)), lr.new_zeros(capacity)
+        self.cursor = rows.new_zeros(1)
+        self.estimates = estimate.new_empty((len(estimate), capacity, estimate.shape[1]))
+        self.direction = direction
+
+        def step() -> None:
+            at = self.cursor
+            self.direction, estimate = update(self.rows.index_select(0, at)[0], self.lr.index_select(0, at))
+            self.estimates.index_copy_(1, at, estimate[:, None])
+            at.add_(1)
+
+        self.launch = capture(step)
+
+    def load(self, rows: Tensor, lr: Tensor) -> None:
+        self.rows[: len(rows)] = rows
+        self.lr[: len(lr)] = lr
+        self.cursor.zero_()
+
+    def step(self) -> Tensor:
+        """Make the next update. Its direction is valid until the one after."""
+        self.launch()
+        return self.direction

@@ -1,0 +1,222 @@
+"""Update rules for the PyTorch stepper. Each acts in place on θ, shaped [replicas, parameters]."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgdstudy.errors import InputError, require_choice, require_integer, require_number
+from sgdstudy.problems import Problem
+from sgdstudy.problems.network import trainable
+from sgdstudy.schedules import AUTO, Scales
+
+
+@dataclass
+class Optimizer:
+    """The settings of a rule. `attach` returns a copy that holds the state of one θ."""
+
+    def attach(self, problem: Problem, theta: Tensor) -> Self:
+        attached = copy.copy(self)
+        attached.problem, attached.theta = problem, theta
+        attached.start()
+        return attached
+
+    def start(self) -> None:
+        self.torch_optimizers: list[torch.optim.Optimizer] = []
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        """The same rule as an ordinary optimiser."""
+        raise InputError(f"optimizer={self.settings()['name']} has no torch.optim form. Use loop=blocks.")
+
+    def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
+        """Fill in any "auto", and turn plain SGD's scales into this rule's."""
+        return self, scales
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": type(self).__name__.lower()} | {f.name: getattr(self, f.name) for f in fields(self)}
+
+    def samples(self, batch: np.ndarray, n: int) -> np.ndarray:
+        """The per-sample gradients that each update evaluates."""
+        return batch
+
+    def direction(self, gradient: Tensor, rows: Tensor, step: int) -> Tensor:
+        """The unbiased estimate of ∇F that the update uses."""
+        return gradient
+
+    def update(self, direction: Tensor, rows: Tensor, lr: Any) -> None:
+        if isinstance(lr, Tensor):
+            self.theta.addcmul_(direction, lr, value=-1)
+        else:
+            self.theta.sub_(direction, alpha=lr)
+
+    def state_dict(self) -> Any:
+        return [optimizer.state_dict() for optimizer in self.torch_optimizers]
+
+    def load_state_dict(self, state: Any) -> None:
+        for optimizer, own in zip(self.torch_optimizers, state, strict=True):
+            optimizer.load_state_dict(own)
+
+
+@dataclass
+class SGD(Optimizer):
+    """θ ← θ − ηg."""
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, lr=lr)
+
+
+@dataclass
+class Elementwise(Optimizer):
+    """A torch optimiser that treats each number alone, so one serves all the replicas."""
+
+    def start(self) -> None:
+        self.torch_optimizers = [self.make([self.theta], 1.0)]
+
+    def update(self, direction: Tensor, rows: Tensor, lr: Any) -> None:
+        self.theta.grad = direction
+        self.torch_optimizers[0].param_groups[0]["lr"] = lr
+        self.torch_optimizers[0].step()
+
+
+def require_decay(name: str, value: Any) -> None:
+    if require_number(name, value, zero=True) >= 1:
+        raise InputError(f"{name}={value} never forgets. Give a number from 0 up to, but not including, 1.")
+
+
+@dataclass
+class Momentum(Elementwise):
+    """v ← βv + g, θ ← θ − ηv. In the long run that is SGD with the step η/(1 − β)."""
+
+    momentum: float = 0.9
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, lr=lr, momentum=self.momentum)
+
+    def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
+        require_decay("optimizer.momentum", self.momentum)
+        gain = 1 / (1 - self.momentum)
+        return self, replace(scales, lr=scales.lr / gain, mu=scales.mu * gain, noise=scales.noise * gain**2)
+
+
+@dataclass
+class Adam(Elementwise):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, lr=lr, betas=(self.beta1, self.beta2), eps=self.eps)
+
+    def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
+        """A step moves each weight by about η: take 2% of θ*'s typical weight, or the usual 0.001."""
+        require_decay("optimizer.beta1", self.beta1)
+        require_decay("optimizer.beta2", self.beta2)
+        require_number("optimizer.eps", self.eps)
+        return self, Scales(0.02 * (scales.distance_sq / problem.size) ** 0.5 or 1e-3, scales.steps)
+
+
+@dataclass
+class SVRG(Optimizer):
+    """θ ← θ − η(g(θ) − g(θ̃) + ∇F(θ̃)), with the snapshot θ̃ ← θ every `epoch` steps (auto: 2n/b)."""
+
+    epoch: Any = AUTO
+
+    def start(self) -> None:
+        self.snapshot, self.anchor = torch.zeros_like(self.theta), torch.zeros_like(self.theta)
+
+    def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
+        epoch = -(-2 * problem.n // batch) if self.epoch == AUTO else self.epoch
+        resolved = replace(self, epoch=require_integer("optimizer.epoch", epoch, alternative=AUTO))
+        return resolved, Scales(scales.lr / 2, scales.steps)
+
+    def samples(self, batch: np.ndarray, n: int) -> np.ndarray:
+        return 2 * batch + n * (np.arange(len(batch)) % self.epoch == 0)
+
+    def direction(self, gradient: Tensor, rows: Tensor, step: int) -> Tensor:
+        if step % self.epoch == 0:
+            self.snapshot.copy_(self.theta)  # The penalty's terms at θ̃ cancel, so the anchor has none.
+            self.anchor.copy_(self.problem.exact(self.theta)[0] - self.problem.l2 * self.theta)
+        return gradient - self.problem.moments(self.snapshot, rows).gradient + self.anchor
+
+    def state_dict(self) -> Any:
+        return [self.snapshot, self.anchor]
+
+    def load_state_dict(self, state: Any) -> None:
+        self.snapshot.copy_(state[0])
+        self.anchor.copy_(state[1])
+
+
+@dataclass
+class PerReplica(Optimizer):
+    """Any torch optimiser. Each replica has its own, over parameters of their true shapes."""
+
+    factory: Callable[..., torch.optim.Optimizer]
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        """`lr` is passed only to a factory that has none of its own."""
+        wanted = inspect.signature(self.factory).parameters.get("lr")
+        try:
+            return self.factory(
+                parameters, **({"lr": lr} if wanted and wanted.default is wanted.empty else {})
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The optimizer could not be built: {error}. Check its arguments.") from error
+
+    def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
+        """An automatic schedule starts from the optimiser's own lr."""
+        trial = self.make(trainable(problem.as_module()), scales.lr)
+        resolved = copy.copy(self)
+        options = {key: repr(value) for key, value in trial.defaults.items() if key != "lr"}
+        resolved.described = {"name": f"{type(trial).__module__}.{type(trial).__name__}", **options}
+        return resolved, Scales(float(trial.param_groups[0].get("lr") or scales.lr), scales.steps, headroom=1)
+
+    def settings(self) -> dict[str, Any]:
+        return self.described
+
+    def start(self) -> None:
+        self.owned = [trainable(self.problem.as_module().to(self.theta.device)) for _ in self.theta]
+        self.sizes = [parameter.numel() for parameter in self.owned[0]]
+        self.torch_optimizers = [self.make(parameters, 1.0) for parameters in self.owned]
+
+    def update(self, direction: Tensor, rows: Tensor, lr: Any) -> None:
+        for replica, optimizer in enumerate(self.torch_optimizers):
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            self.hand_over(replica, direction[replica])
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step(lambda replica=replica: self.reevaluate(replica, rows))  # type: ignore[misc]
+            else:
+                optimizer.step()
+            self.theta[replica] = self.flat(replica)
+
+    def flat(self, replica: int) -> Tensor:
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self.owned[replica]])
+
+    def hand_over(self, replica: int, gradient: Tensor) -> None:
+        for parameter, part in zip(self.owned[replica], gradient.clone().split(self.sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
+
+    def reevaluate(self, replica: int, rows: Tensor) -> Tensor:
+        gradient, estimates = self.problem.batch_statistics(self.flat(replica)[None], rows[replica][None])
+        self.hand_over(replica, gradient[0])
+        return estimates[0, 0]
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        for parameters, theta in zip(self.owned, self.theta, strict=True):
+            torch.nn.utils.vector_to_parameters(theta.clone(), parameters)
+
+
+NAMED: dict[str, type[Optimizer]] = {"sgd": SGD, "momentum": Momentum, "adam": Adam, "svrg": SVRG}
+
+
+def as_optimizer(value: Any) -> Optimizer:
+    """From a name, an `Optimizer`, or a factory such as `partial(torch.optim.RMSprop, alpha=0.9)`."""
+    if isinstance(value, Optimizer):
+        return value
+    return PerReplica(value) if callable(value) else NAMED[require_choice("optimizer", value, NAMED)]()

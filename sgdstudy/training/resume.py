@@ -1,0 +1,62 @@
+"""Decide whether a folder's run is the one asked for, and continue it if so."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sgdstudy.errors import InputError
+from sgdstudy.runs import folder as files
+from sgdstudy.runs.run import Run, flatten
+from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
+from sgdstudy.training.study import Study
+
+# These follow the horizon. Where `steps` grows, the step sizes themselves are compared instead.
+FOLLOW_STEPS = ("schedule.stages", "schedule.horizon", "schedule.offset", "measure.every", "measure.steps")
+WAY_OUT = "Choose another folder, or repeat the settings in its summary.json."
+
+
+def identity(summary: dict[str, Any]) -> dict[str, Any]:
+    """What fixes a run's numbers. The data counts by its content, not by its path."""
+    config = {key: value for key, value in summary["config"].items() if key not in ("data", "device")}
+    return flatten(files.plain(config)) | {"the data's fingerprint": summary["data"]["fingerprint"]}
+
+
+def same(old: Any, new: Any) -> bool:
+    """An automatic step size may differ in its last digits on another machine."""
+    both_floats = isinstance(old, float) and isinstance(new, float)
+    return math.isclose(old, new, rel_tol=1e-9) if both_floats else old == new
+
+
+def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | None:
+    """The run in `folder`, if there is one. Any but this study's, or a shorter one's, is refused."""
+    if not (folder / files.SUMMARY).exists():
+        return None
+    old, new = identity(files.read_summary(folder)), identity(summary)
+    skipped = ("steps", *FOLLOW_STEPS) if new["steps"] > old["steps"] else ()
+    for key in sorted(
+        {*old, *new} - {*skipped}, key=lambda key: (key.startswith(("schedule.", "measure")), key)
+    ):
+        if not same(old.get(key), new.get(key)):
+            raise InputError(
+                f"{folder} holds a run with {key}={old.get(key)!s:.80}, and this one has "
+                f"{key}={new.get(key)!s:.80}. {WAY_OUT}"
+            )
+    run = files.load_run(folder)
+    done, plan = run.steps[["lr", "batch"]].to_numpy()[: old["steps"]], study.plan
+    if not np.allclose(done, np.column_stack([plan.lr, plan.batch])[: len(done)], rtol=1e-9, atol=0):
+        raise InputError(
+            f"{folder} holds a run with other step sizes or batches: the schedule differs, or depends on "
+            f"the horizon (steps={old['steps']} there, {new['steps']} here). {WAY_OUT}"
+        )
+    return run
+
+
+def keep_earlier_rows(study: Study, run: Run, rows: int) -> None:
+    """The rows that are done stay measured where they were, whatever a longer run would have chosen."""
+    keep = study.plan.keep.copy()
+    keep[:rows] = np.where(run.steps["loss"].notna().to_numpy()[:rows], MEASURED, 0)
+    keep[run.checkpoints[run.checkpoints <= rows]] = CHECKPOINT
+    study.plan = replace(study.plan, keep=keep)

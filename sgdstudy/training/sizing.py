@@ -1,0 +1,85 @@
+"""Every "auto" that depends on cost. Costs are rough nanoseconds of one core, from sizes alone."""
+
+import numpy as np
+import torch
+
+from sgdstudy.data.memory import total_memory
+from sgdstudy.errors import InputError
+from sgdstudy.problems import Problem
+from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
+
+SECOND = 1e9
+CHEAP = 5 * SECOND  # Measuring may always cost this much.
+BLOCK = 0.5 * SECOND
+GPU_SPEEDUP = 200
+MOST_CHECKPOINTS = 120
+MOST_STEPS = 10**8
+
+
+def step_cost(problem: Problem, batch: np.ndarray | int) -> np.ndarray:
+    """One update of one replica."""
+    return np.asarray(batch) * problem.sample_cost + problem.size + (5e5 if problem.looped else 30)
+
+
+def default_steps(problem: Problem) -> int:
+    return 10_000 if problem.convex else 2_000
+
+
+def default_seeds(problem: Problem) -> int:
+    """32, or fewer where a default run would otherwise be slow."""
+    each = default_steps(problem) * step_cost(problem, 64) + 6 * problem.exact_cost
+    budget = (120 if problem.convex else 20) * SECOND
+    return next((seeds for seeds in (32, 16, 8, 4) if seeds * each <= budget), 4 if each < budget * 2 else 2)
+
+
+def spaced(count: int, last: int) -> np.ndarray:
+    """At most `count` of 0 … last, both among them: some evenly spaced, and the rest on a log scale."""
+    if count > last:
+        return np.arange(last + 1)
+    even = np.linspace(0, last, max(2, count // 2))
+    logs = np.geomspace(last ** (1 / count), last, count - len(even), endpoint=False)
+    return np.unique(np.concatenate([even, logs]).round().astype(int))
+
+
+def rows_to_keep(problem: Problem, batch: np.ndarray, replicas: int, every: int | None) -> np.ndarray:
+    """`Plan.keep`. With no `every`, measuring costs about as much as training, or is cheap."""
+    steps = len(batch)
+    if every is None:
+        budget = max(CHEAP / replicas, step_cost(problem, batch).sum())
+        affordable = int(budget / problem.exact_cost)
+        measured = spaced(affordable if affordable > steps else int(np.clip(affordable, 6, 400)), steps)
+    else:
+        measured = np.append(np.arange(0, steps, every), steps)
+    keep = np.zeros(steps + 1, np.uint8)
+    keep[measured] = MEASURED
+    keep[measured[spaced(MOST_CHECKPOINTS, len(measured) - 1)]] = CHECKPOINT
+    return keep
+
+
+def block_ends(cost: np.ndarray, seeds: int, device: torch.device) -> list[int]:
+    """Where each block stops: soon enough for progress to show, and before its readings outgrow memory."""
+    on_gpu = device.type == "cuda"
+    by_time = cost / (BLOCK * (GPU_SPEEDUP if on_gpu else 1))
+    by_memory = seeds / (2**22 if on_gpu else 2**18)
+    blocks = np.cumsum(np.maximum(by_time, max(by_memory, 1 / 2000 if on_gpu else 0))).astype(np.int64)
+    ends = 1 + np.flatnonzero(np.diff(blocks, prepend=0)[:-2])
+    return [*ends.tolist(), len(cost)]
+
+
+def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
+    """The working memory of one replica: copies of θ, and a batch with its activations."""
+    row = problem.X.size / problem.n
+    held = 0 if kernel or problem.looped else batch * (row + problem.sample_width + 8)
+    return 8 * (10 * problem.size + held)
+
+
+def require_fit(problem: Problem, steps: int, seeds: int, batch: int, kernel: bool, on_host: bool) -> None:
+    tables = 8 * (100 * steps + 80 * seeds * min(steps + 1, MOST_CHECKPOINTS))
+    working = seeds * (replica_bytes(problem, batch, kernel) if on_host else 16 * problem.size)
+    needed, limit = tables + working + 16 * batch * (problem.sample_width + 8), 0.8 * total_memory()
+    if needed > limit or steps > MOST_STEPS:
+        raise InputError(
+            f"steps={steps:,} with seeds={seeds:,}, batch={batch:,} and {problem.size:,} parameters needs "
+            f"about {needed / 1e9:,.0f} GB. A run may take {limit / 1e9:,.0f} GB of this machine's memory, "
+            f"and {MOST_STEPS:,} steps. Lower steps, seeds or batch."
+        )

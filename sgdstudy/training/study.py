@@ -1,0 +1,192 @@
+"""A study: a problem and every setting of a run, checked, with each "auto" resolved."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from sgdstudy.errors import InputError, require_choice, require_integer
+from sgdstudy.problems import Problem
+from sgdstudy.sampling import Sampler
+from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
+from sgdstudy.steppers import team
+from sgdstudy.steppers.optimizers import SGD, as_optimizer
+from sgdstudy.steppers.plan import MEASURED, Plan
+from sgdstudy.training import sizing
+from sgdstudy.training.devices import resolve_device, resolve_dtype
+
+PLAIN_STEP_COST = 2e6
+
+
+class Study:
+    """See docs/reference.md for the arguments."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        schedule: Schedule | Callable[[int], float] | None = None,
+        *,
+        batch: int | str = 64,
+        sampling: str = "iid",
+        optimizer: Any = "sgd",
+        steps: int | str = AUTO,
+        seeds: int | str = AUTO,
+        seed: int = 0,
+        measure_every: int | str = AUTO,
+        device: Any = AUTO,
+        dtype: Any = AUTO,
+        loop: str = "blocks",
+    ) -> None:
+        def whole(name: str, value: Any, default: Any) -> Any:
+            return default if value == AUTO else require_integer(name, value, alternative=AUTO)
+
+        if not isinstance(problem, Problem):
+            raise InputError(
+                f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, MLP, CNN or Network."
+            )
+        self.problem, self.loop = problem, require_choice("loop", loop, ("blocks", "plain"))
+        self.device, self.dtype = resolve_device(device), resolve_dtype(dtype, problem.dtype)
+        self.full = batch == "full"
+        self.batch = problem.n if self.full else require_integer("batch", batch, alternative="full")
+        self.seed = require_integer("seed", seed, least=0)
+        self.sampler = Sampler(problem.n, sampling, self.seed)
+        if self.full:
+            self.sampler = replace(self.sampler, scheme="distinct")
+        if self.sampler.scheme != "iid" and self.batch > problem.n:
+            raise InputError(
+                f"batch={batch} is more than the {problem.n} rows, and sampling={sampling} repeats none. "
+                "Use a smaller batch, batch=full or sampling=iid."
+            )
+        self.steps: int = whole("steps", steps, sizing.default_steps(problem))
+        self.every: int | None = whole("measure.every", measure_every, None)
+        self.optimizer = as_optimizer(optimizer)
+        self.kernel = loop == "blocks" and team.uses_numba(problem, self.optimizer, self.device, self.dtype)
+        self.seeds: int = whole("seeds", seeds, 1 if loop == "plain" else sizing.default_seeds(problem))
+        if loop == "plain" and self.seeds > 1:
+            raise InputError(
+                f"seeds={seeds} is not possible with loop=plain, which runs one. Use loop=blocks."
+            )
+        self.replicas = 1 if self.full else self.seeds  # Gradient descent is the same for every seed.
+        self.require_fit(self.batch)
+
+        self.notes: list[str] = []
+        self.optimizer, scales = self.optimizer.resolve(problem, self.batch, self.scales())
+        self.schedule, notes = as_schedule(schedule).resolve(scales)
+        self.notes += notes
+        self.plan = self.make_plan()
+
+    def require_fit(self, batch: int) -> None:
+        sizing.require_fit(
+            self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu"
+        )
+
+    def scales(self) -> Scales:
+        """Plain SGD's: η = 1/(2L_b), which keeps E‖θ − θ*‖² bounded on a convex problem."""
+        constants, factor = self.problem.constants, self.sampler.factor(self.batch)
+        if not constants.L > 0:
+            raise InputError(f"The curvature at θ_0 is {constants.L}. Start the module from other weights.")
+        lr = 1 / (2 * constants.expected_smoothness(factor))
+        if not self.problem.convex:
+            # Curvature grows in training, and a small batch's noise adds to it.
+            return Scales(lr * min(1.0, 1 / math.sqrt(64 * factor or 1)), self.steps, headroom=2)
+        if factor * (constants.L_max or 0) > 10 * constants.L:
+            self.notes.append("A few long rows make L_b far above L, so automatic steps are very cautious.")
+        noise = factor * (constants.variance_at_optimum or 0)
+        return Scales(
+            lr, self.steps, mu=constants.mu or 0, noise=noise, distance_sq=constants.initial_distance_sq or 0
+        )
+
+    def make_plan(self) -> Plan:
+        steps = np.arange(self.steps)
+        lr = np.ascontiguousarray(self.schedule(steps), dtype=float)
+        if len(bad := np.flatnonzero(~(np.isfinite(lr) & (lr >= 0)))):
+            raise InputError(
+                f"The schedule gives η = {lr[bad[0]]} at step {bad[0]}. A step size must be finite and at least 0."
+            )
+        batch = self.schedule.batches(steps, self.batch, self.problem.n)
+        self.require_fit(int(batch.max()))
+        return Plan(
+            self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every)
+        )
+
+    @property
+    def plain_sgd(self) -> bool:
+        return type(self.optimizer) is SGD
+
+    @cached_property
+    def cost(self) -> np.ndarray:
+        """The planned work of each row."""
+        training = np.append(sizing.step_cost(self.problem, self.plan.batch), 0)
+        overhead = (
+            PLAIN_STEP_COST
+            if self.loop == "plain"
+            else 0
+            if self.kernel or self.device.type == "cuda"
+            else 2e5
+        )
+        return self.replicas * (training + (self.plan.keep > 0) * self.problem.exact_cost) + overhead
+
+    def blocks(self, start: int = 0) -> list[tuple[int, int]]:
+        """Rows from `start` on, in blocks whose ends do not depend on where the run began."""
+        device = self.device if self.loop == "blocks" else torch.device("cpu")
+        ends = [end for end in sizing.block_ends(self.cost, self.seeds, device) if end > start]
+        return list(zip([start, *ends], ends, strict=False))
+
+    def groups(self) -> list[range]:
+        """The replicas of each stepper."""
+        if self.device.type == "cuda":
+            each = sizing.replica_bytes(self.problem, int(self.plan.batch.max()), kernel=False)
+            free = torch.cuda.mem_get_info(self.device)[0]
+            return team.split(self.replicas, math.ceil(self.replicas * each / (free / 2)))
+        cores = torch.get_num_threads()
+        work = self.replicas * sizing.step_cost(self.problem, self.batch) / cores
+        return team.split(self.replicas, cores if self.kernel or work >= team.WORTH_A_THREAD else 1)
+
+    def team(self, groups: list[range] | None = None) -> team.Team:
+        def stepper(replicas: range) -> Any:
+            return team.make_stepper(
+                self.problem.to(self.device, self.dtype), self.plan, replicas, self.optimizer
+            )
+
+        groups, on_cpu = groups or self.groups(), self.device.type == "cpu"
+        parked = len(groups) > 1 and not on_cpu
+        members = [team.Parked(partial(stepper, group)) if parked else stepper(group) for group in groups]
+        return team.Team(members, self.plan, groups, self.seeds // self.replicas, threaded=on_cpu)
+
+    def config(self) -> dict[str, Any]:
+        """The settings, under the command line's names."""
+        schedule, measured = self.schedule, self.plan.kept(MEASURED)
+        name = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(schedule).__name__).lstrip("_")
+        values = {field.name: getattr(schedule, field.name) for field in fields(schedule)}
+        if isinstance(schedule, Custom):
+            values = {"lr": self.plan.lr[0], "function": schedule.formula()}
+        every = self.every or (1 if len(measured) > self.steps else None)
+        return {
+            "problem": self.problem.settings(),
+            "data": self.problem.data_settings,
+            "schedule": {"name": name, **values},
+            "batch": "full" if self.full else self.batch,
+            "sampling": self.sampler.scheme,
+            "optimizer": self.optimizer.settings(),
+            "steps": self.steps,
+            "seeds": self.seeds,
+            "seed": self.seed,
+            "measure": {"every": every} if every else {"every": "checkpoints", "steps": measured},
+            "device": self.device.type,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "loop": self.loop,
+        }
+
+
+def as_schedule(schedule: Any) -> Schedule:
+    if schedule is None or isinstance(schedule, Schedule):
+        return schedule or Constant()
+    if not callable(schedule) or isinstance(schedule, type):
+        raise InputError(
+            f"schedule={schedule!r} is no schedule. Give one such as schedules.Sqrt(0.1), or a function of the step."
+        )
+    return Custom(function=schedule)
