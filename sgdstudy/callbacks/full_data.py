@@ -9,8 +9,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from sgdstudy.callbacks.moments import Moments, norm_sq
-from sgdstudy.callbacks.probe import Probe, Update, trained
+from sgdstudy.callbacks.probe import Probe, trained
 from sgdstudy.callbacks.replay import gradient, save
+from sgdstudy.callbacks.update import Update
 from sgdstudy.per_sample import NotExact
 from sgdstudy.per_sample.batches import map_tensors, sample_count
 
@@ -33,7 +34,7 @@ def exact_values(
             first = first if count else batch
             with meter.recording(size):
                 loss = replay.loss(map_tensors(torch.clone, batch))
-                strays = meter.strays(loss)
+                strays = meter.before_backward(loss)
                 gradient_sum += gradient(loss, parameters).double() * gain
             loss_sum += loss.detach().double().reshape(()) * gain
             count += size

@@ -10,7 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from sgdstudy.callbacks.full_data import exact_values
-from sgdstudy.callbacks.probe import Probe, Update
+from sgdstudy.callbacks.probe import Probe
+from sgdstudy.callbacks.update import Update, variance_estimates
 from sgdstudy.per_sample import NotExact
 from sgdstudy.readings import NOISE_WINDOW, Readings, Series, smoothed_noise_scale
 
@@ -112,8 +113,9 @@ def _readings(updates: list[Update]) -> Readings:
         return np.array([getattr(update, field) for update in updates])
 
     columns = {
-        name: _column([getattr(update, name) for update in updates])
-        for name in ("batch_loss", "batch_grad_norm_sq", "variance_estimate")
+        "batch_loss": _column([update.batch_loss for update in updates]),
+        "batch_grad_norm_sq": _column([update.batch_grad_norm_sq for update in updates]),
+        "variance_estimate": _column(variance_estimates(updates)),
     }
     two_batch_factor = np.where(numbers("two_batch"), numbers("factor"), np.nan)
     columns["two_batch_variance"] = columns["variance_estimate"] * torch.from_numpy(two_batch_factor)[:, None]
@@ -132,8 +134,8 @@ def _exact_noise_scale(exact: dict[str, Series]) -> dict[int, float]:
     }
 
 
-def _column(values: list[Tensor]) -> Tensor:
-    return torch.stack(values).cpu().double()[:, None]
+def _column(values: list[Tensor] | Tensor) -> Tensor:
+    return (values if isinstance(values, Tensor) else torch.stack(values)).cpu().double()[:, None]
 
 
 def _points(series: Series) -> dict[int, float]:

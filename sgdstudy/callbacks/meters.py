@@ -6,13 +6,12 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DistributedSampler
 
 from sgdstudy.callbacks.journal import Journal
 from sgdstudy.errors import InputError, require_integer
-from sgdstudy.readings import Readings, Series
+from sgdstudy.readings import Readings, Series, beside
 
 
 class Meter(Callback):
@@ -26,6 +25,10 @@ class Meter(Callback):
     names: ClassVar[tuple[str, ...]] = ()
     needs_variance: ClassVar[bool] = False
     needs_reduction: ClassVar[bool] = False
+
+    # As in `Probe`, so that Lightning skips them.
+    on_train_batch_start = on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = on_train_batch_end = None  # type: ignore[assignment]
 
     def __init__(self, loader: Iterable[Any] | None = None, every: int = 100) -> None:
         if loader is not None and (not isinstance(loader, Iterable) or isinstance(loader, Iterator)):
@@ -77,7 +80,7 @@ class GradientVariance(Meter):
             rows = np.searchsorted(readings.steps, steps)
             updated = np.append(readings.steps, -1)[rows] == steps
             factor = np.where(updated, np.append(readings.factor, np.nan)[rows], np.nan)
-            phi = torch.from_numpy(factor).to(variance.dtype).to(variance.device, non_blocking=True)
+            phi = beside(factor, variance)
             metrics["batch_variance_theory"] = Series(steps, phi[:, None] * variance)
         return metrics
 

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from sgdstudy.per_sample import SampleNorms
+from sgdstudy.per_sample.gradients import Norms, total
+from sgdstudy.per_sample.norms import plain_arithmetic
 from sgdstudy.readings import spread
+
+SHORT_VECTOR = 2**17
 
 
 @dataclass
@@ -21,10 +25,10 @@ class Moments:
     @classmethod
     def of(cls, meter: SampleNorms, parameters: Sequence[Tensor], gain: float | Tensor) -> "Moments":
         """From a recorded pass in which each sample's share of the gradient was g_i / gain."""
-        found = meter.terms()
-        terms = {p: found[p] for p in parameters if p in found}
-        norms, total = meter.norms(terms).sum(), meter.total(terms, parameters)
-        return cls(meter.layout.batch_size, norms * gain**2, total.mul_(gain))
+        with plain_arithmetic():
+            terms = meter.terms(parameters)
+            norms = Norms.of(terms).each().sum()
+            return cls(meter.layout.batch_size, norms * gain**2, total(terms, parameters) * gain)
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.count + other.count, self.norms + other.norms, self.total + other.total)
@@ -38,4 +42,5 @@ class Moments:
 
 
 def norm_sq(vector: Tensor) -> Tensor:
-    return torch.square(vector).sum()
+    """In float32, `dot` is off by 1e-4 on ten million entries and `norm` by 1e-3. `sum` is not."""
+    return vector.dot(vector) if len(vector) <= SHORT_VECTOR else torch.square(vector).sum()

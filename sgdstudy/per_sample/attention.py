@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sgdstudy.per_sample.calls import Call, Layout, NotExact
+from sgdstudy.per_sample.calls import Call, Layout, NotExact, Terms
 from sgdstudy.per_sample.gradients import Outer, widen
-from sgdstudy.per_sample.layers import Terms
 
 # Older versions of torch cannot keep a mode active inside a function that it has intercepted.
 redispatch = getattr(torch.overrides, "redispatch_function", None)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sgdstudy.per_sample.batches import map_tensors, sample_count, take
 from sgdstudy.per_sample.calls import NotExact
-from sgdstudy.per_sample.gradients import flatten
-from sgdstudy.per_sample.norms import SampleNorms
+from sgdstudy.per_sample.gradients import Norms, flatten, total
+from sgdstudy.per_sample.norms import SampleNorms, plain_arithmetic
 
 # Primes, so that a batch is unlikely to share its size with another axis. The later ones are spares.
 SIZES = (7, 11, 13)
@@ -78,12 +78,13 @@ def _measure(meter: SampleNorms, loss_of: Callable[[Any], Tensor], batch: Any, s
         with held_random_streams(parameters), torch.enable_grad(), meter.recording(size):
             loss = loss_of(map_tensors(torch.clone, batch))
             grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        terms = meter.terms()
+        with plain_arithmetic():
+            terms = meter.terms()
+            norms, shares = Norms.of(terms).each(), total(terms, parameters)
     finally:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
-    norms, total = meter.norms(terms), meter.total(terms, parameters)
-    return Pass(norms, total, flatten(grads) - total)
+    return Pass(norms, shares, flatten(grads) - shares)
 
 
 def held_random_streams(parameters: Sequence[Tensor]) -> Any:

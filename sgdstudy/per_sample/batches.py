@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ def map_tensors(
     def visit(part: Any) -> Any:
         if isinstance(part, Tensor):
             return function(part)
-        if isinstance(part, list | tuple):
+        if isinstance(part, (list, tuple)):
             if size and len(part) == size and all(isinstance(item, str | int | float) for item in part):
                 return [part[row] for row in rows]
             items = [visit(item) for item in part]
@@ -40,11 +39,21 @@ def map_tensors(
 
 def sample_count(batch: Any) -> int:
     """The commonest length among the batch's tensors."""
+    return survey(batch)[1]
+
+
+def survey(batch: Any) -> tuple[Any, int]:
+    """The same tensors in containers of their own, and the number of samples."""
     lengths: list[int] = []
-    map_tensors(lambda x: lengths.extend(x.shape[:1]), batch)
+
+    def note(x: Tensor) -> Tensor:
+        lengths.extend(x.shape[:1])
+        return x
+
+    batch = map_tensors(note, batch)
     if not lengths:
         raise NotExact(f"a batch of type {type(batch).__name__} holds no tensor to count its samples by")
-    return lengths[0] if len(set(lengths)) == 1 else Counter(lengths).most_common(1)[0][0]
+    return batch, max(lengths, key=lengths.count)
 
 
 def take(batch: Any, rows: Sequence[int]) -> Any:

@@ -11,6 +11,9 @@ from torch.autograd.graph import Node, get_gradient_edge
 from sgdstudy.errors import InputError
 from sgdstudy.per_sample.gradients import Term, widen
 
+Terms = Iterator[tuple[Tensor | None, Term]]
+Rule = Callable[["Call"], Terms]
+
 
 class NotExact(InputError):
     """The samples have no gradients of their own here, or those cannot be told apart."""
@@ -48,41 +51,36 @@ class Layout:
         return found[0] if found else None
 
 
-@dataclass
 class Call:
     """`rule` turns the inputs and the output gradients into terms of the per-sample gradients."""
 
-    name: str
-    layer: nn.Module
-    rule: Callable[["Call"], Iterable[tuple[Tensor | None, Term]]]
-    inputs: list[Tensor]
-    layout: Layout
-    grads: list[Tensor | None] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._versions = [x._version for x in self.inputs]
+    def __init__(self, name: str, layer: nn.Module, rule: Rule, inputs: list[Tensor], layout: Layout):
+        self.name, self.layer, self.rule, self.inputs, self.layout = name, layer, rule, inputs, layout
+        self.grads: list[Tensor | None] = []
+        self.nodes: list[Node] = []
+        self._versions = [x._version for x in inputs]
 
     def watch(self, output: Tensor) -> None:
         """Keep the gradient of `output` as it is now, whatever is later done to it in place."""
         self.grads.append(None)
-        if output.grad_fn is None:
-            return
-        base = output._base
-        # Writing to a view drops its hooks, so a mere reshape is watched through its base.
-        whole = base is not None and base.numel() == output.numel() and base.grad_fn is not None
-        watched = base if base is not None and whole else output
-        geometry = None if watched is output else (watched.stride(), output.shape, output.stride())
-        watched.register_hook(partial(_keep, self.grads, len(self.grads) - 1, geometry))
-        self.nodes.append(watched.grad_fn)  # type: ignore[arg-type]
+        base, geometry = output._base, None
+        # Writing to a view drops its node from the graph, so a mere reshape is watched through its base.
+        if base is not None and base.numel() == output.numel() and base.grad_fn is not None:
+            output, geometry = base, (base.stride(), output.shape, output.stride())
+        if node := output.grad_fn:
+            node.register_prehook(partial(_keep, self.grads, len(self.grads) - 1, output.output_nr, geometry))
+            self.nodes.append(node)
 
-    def terms(self) -> Iterable[tuple[Tensor | None, Term]]:
+    def terms(self) -> Terms:
         if [x._version for x in self.inputs] != self._versions:
             raise NotExact(f"the input of {self} was overwritten after the call")
         return self.rule(self)
 
-    def by_sample(self, features: int) -> tuple[Tensor, Tensor]:
-        """The input and the output gradient as [b, T, *the last `features` axes of the output]."""
+    def by_sample(self, features: int, vectors: bool = False) -> tuple[Tensor, Tensor]:
+        """The input and the output gradient as [b, T, *the last `features` axes of the output].
+
+        With `vectors`, T is left out if the layer's input has no such axis.
+        """
         (x,), (delta,) = self.inputs, self.grads
         assert delta is not None
         leading, b = delta.shape[: delta.ndim - features], self.layout.batch_size
@@ -90,6 +88,8 @@ class Call:
         if axis is None:
             raise NotExact(f"the output of {self}, {tuple(delta.shape)}, has no axis for {b} samples")
         x, delta = widen(x), widen(delta)
+        if vectors and leading == (b,):
+            return x, delta
         if axis:
             x, delta = x.movedim(axis, 0), delta.movedim(axis, 0)
         rest = len(leading)
@@ -99,7 +99,8 @@ class Call:
         return f"{self.name or 'the module'} ({type(self.layer).__name__})"
 
 
-def _keep(grads: list[Tensor | None], index: int, geometry: Any, grad: Tensor | None) -> None:
+def _keep(grads: list[Tensor | None], index: int, output: int, geometry: Any, incoming: Any) -> None:
+    grad = incoming[output]
     if grad is not None and geometry is not None:
         base_stride, shape, stride = geometry
         if grad.stride() != base_stride:

@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.func import functional_call, vjp, vmap
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sgdstudy.per_sample.calls import Call, NotExact
+from sgdstudy.per_sample.calls import Call, NotExact, Terms
 from sgdstudy.per_sample.gradients import widen
-from sgdstudy.per_sample.layers import Terms
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

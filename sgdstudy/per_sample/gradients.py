@@ -1,16 +1,20 @@
 """The b per-sample gradients of one parameter, kept as factors wherever that is smaller."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+from torch.linalg import vector_norm
+
+HALF = (torch.float16, torch.bfloat16)
 
 
 class Outer(NamedTuple):
     """g_i = Σ_t left[i, t] ⊗ right[i, t], from [b, T, rows] and [b, T, columns].
 
-    An integer `left` of shape [b, T] stands for one-hot rows.
+    An integer `left` of shape [b, T] stands for one-hot rows. A layer on vectors leaves T out.
     """
 
     left: Tensor
@@ -26,41 +30,77 @@ def linear_norms(input_sq: Tensor, output_grad_sq: Tensor, bias: bool) -> Tensor
     return (input_sq + 1 if bias else input_sq) * output_grad_sq
 
 
-def squared_norms(terms: Sequence[Term], parameter: Tensor) -> Tensor:
+class Norms(NamedTuple):
+    """‖g_i‖² over several parameters, as vectors of length b that are yet to be put together.
+
+    `parts` holds ‖a‖ and ‖δ‖ for each Linear layer on vectors, then the squared norms of other parameters.
+    """
+
+    parts: list[Tensor]
+    biases: tuple[bool, ...]  # One for each of those Linear layers.
+
+    @classmethod
+    def of(cls, terms: Mapping[Tensor, Sequence[Term]]) -> "Norms":
+        parts, biases, done = [], [], set()
+        single = [(id(p), uses[0]) for p, uses in terms.items() if len(uses) == 1]
+        # The gradient of a bias on vectors is the very δ of its weight.
+        bias_of = {id(term): key for key, term in single}
+        for key, term in single:
+            if type(term) is Outer and term.right.ndim == 2:
+                bias = bias_of.pop(id(term.left), None)
+                parts += vector_norm(term.right, 2, 1), vector_norm(term.left, 2, 1)
+                biases.append(bias is not None)
+                done.update((key, bias))
+        parts += [_squared_norms(uses, p) for p, uses in terms.items() if id(p) not in done]
+        return cls(parts, tuple(biases))
+
+    def each(self) -> Tensor:
+        parts = iter(self.parts)
+        linear = [linear_norms(next(parts).square(), next(parts).square(), bias) for bias in self.biases]
+        return add([*linear, *parts])
+
+
+def _squared_norms(terms: Sequence[Term], parameter: Tensor) -> Tensor:
     """‖g_i‖² for each sample, where g_i adds up every use of the parameter."""
+    terms = [_with_positions(term) for term in terms]
     outers = [term for term in terms if isinstance(term, Outer)]
     if len(outers) == len(terms):
         positions = sum(outer.right.shape[1] for outer in outers)
-        if positions == 1 and outers[0].left.is_floating_point():
-            return linear_norms(row_norms(outers[0].right), row_norms(outers[0].left), bias=False)
         # Gram matrices cost T²(rows + columns) a sample; the gradient itself costs T·rows·columns.
         if positions * sum(parameter.shape) <= parameter.numel() or _looks_up(outers):
             return add([_inner(p, q) for p in outers for q in outers]).clamp_(min=0)
     return row_norms(add([_dense(term, parameter) for term in terms]))
 
 
-def total(terms: Sequence[Term], parameter: Tensor) -> Tensor:
-    """Σ_i g_i, in the parameter's shape."""
-    return add([_total(term, parameter) for term in terms])
+def total(terms: Mapping[Tensor, Sequence[Term]], parameters: Sequence[Tensor]) -> Tensor:
+    """Σ_i g_i, as one vector over `parameters`."""
+    sums = {p: add([_total(_with_positions(term), p) for term in uses]) for p, uses in terms.items()}
+    return flatten([sums[p] if p in sums else torch.zeros_like(p) for p in parameters])
 
 
 def row_norms(rows: Tensor) -> Tensor:
     """The squared norm of each slice along the first axis."""
-    rows = rows.flatten(1) if rows.ndim > 1 else rows[:, None]
+    rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     return torch.linalg.vecdot(rows, rows)
 
 
 def widen(x: Tensor) -> Tensor:
     """Half precision cannot hold sums of squares."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x.float() if x.dtype in HALF else x
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return widen(torch.cat([(x.to_dense() if x.is_sparse else x).flatten() for x in tensors]))
+    """One vector, which may share memory with a lone tensor."""
+    return widen(_flatten_dense_tensors([x.to_dense() if x.is_sparse else x for x in tensors]))
 
 
 def add(tensors: Sequence[Tensor]) -> Tensor:
     return sum(tensors[1:], tensors[0])
+
+
+def _with_positions(term: Term) -> Term:
+    vectors = isinstance(term, Outer) and term.right.ndim == 2
+    return Outer(term[0][:, None], term[1][:, None]) if vectors else term
 
 
 def _looks_up(outers: Sequence[Outer]) -> bool:

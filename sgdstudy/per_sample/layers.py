@@ -1,26 +1,24 @@
 """Per-sample gradients of the common layers, from the input a and the output gradient δ."""
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from sgdstudy.per_sample.calls import Call
-from sgdstudy.per_sample.gradients import Outer, Term
-
-Terms = Iterator[tuple[Tensor | None, Term]]
+from sgdstudy.per_sample.calls import Call, Rule, Terms
+from sgdstudy.per_sample.gradients import Outer
 
 
 def linear(call: Call) -> Terms:
     """∇W = Σ_t δ_t a_tᵀ and ∇bias = Σ_t δ_t, over a sample's positions t."""
-    layer: Any = call.layer
-    a, delta = call.by_sample(features=1)
-    yield layer.weight, Outer(delta, a)
-    yield layer.bias, delta[:, 0] if delta.shape[1] == 1 else delta.sum(1)
+    own = call.layer._parameters
+    a, delta = call.by_sample(features=1, vectors=True)
+    yield own["weight"], Outer(delta, a)
+    yield own.get("bias"), delta if delta.ndim == 2 else delta.sum(1)
 
 
 def convolution(call: Call) -> Terms:
@@ -94,7 +92,7 @@ def _channel_sums(x: Tensor) -> Tensor:
     return x.sum([1, *range(3, x.ndim)])
 
 
-RULES: dict[type, Callable[[Call], Terms]] = {
+RULES: dict[type, Rule] = {
     nn.Linear: linear,
     nn.modules.linear.NonDynamicallyQuantizableLinear: linear,
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], convolution),
@@ -105,14 +103,13 @@ RULES: dict[type, Callable[[Call], Terms]] = {
 }
 
 
-def rule_for(layer: nn.Module) -> Callable[[Call], Terms] | None:
+def rule_for(layer: nn.Module) -> Rule | None:
     """None for any layer that may compute something else: a subclass, or a reparametrised weight."""
-    plain = "weight" in layer._parameters and "forward" not in vars(layer)
-    return RULES.get(type(layer)) if plain and not getattr(layer, "scale_grad_by_freq", False) else None
+    if type(layer) is nn.Embedding and layer.scale_grad_by_freq:
+        return None
+    return RULES.get(type(layer)) if "weight" in layer._parameters and "forward" not in vars(layer) else None
 
 
 def mixes_samples(layer: nn.Module) -> bool:
     """Whether this is BatchNorm on the statistics of the batch."""
-    return isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-        layer.training or layer.running_mean is None
-    )
+    return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)

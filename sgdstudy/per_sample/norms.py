@@ -1,6 +1,5 @@
 """`SampleNorms` listens to one forward and backward pass, and works out each sample's share."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,11 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from sgdstudy.per_sample import gradients
 from sgdstudy.per_sample.attention import Projections
 from sgdstudy.per_sample.calls import Call, Layout, NotExact, leaves, nodes_of
 from sgdstudy.per_sample.generic import rerun, tensors_in
-from sgdstudy.per_sample.gradients import Term
+from sgdstudy.per_sample.gradients import Norms, Term
 from sgdstudy.per_sample.layers import mixes_samples, rule_for
 
 
@@ -83,46 +81,42 @@ class SampleNorms:
         self.stop()
         self.calls, self._shortcuts, self._outputs, self.mixing = [], {}, [], None
 
-    def forget_gradients(self) -> None:
-        """Drop what any backward pass has brought so far, so that only the next one counts."""
+    def before_backward(self, loss: Tensor) -> list[Tensor]:
+        """Stop, forget any backward pass so far, and return the parameters with an unrecorded use.
+
+        Those reach `loss` by a path outside every recorded call, as they do in a penalty.
+        """
+        self.stop()
         for call in self.calls:
             call.grads[:] = [None] * len(call.grads)
+        return self._strays(nodes_of([loss]))
 
     def squared_norms(self) -> Tensor:
         """One value for each sample of the last recording, over all trainable parameters."""
         if strays := self._strays(self._outputs):
             raise NotExact(f"{self.names(strays)} is used outside a call of the layer that holds it")
-        return self.norms(self.terms())
+        return self.norms().each()
 
-    def terms(self) -> dict[Tensor, list[Term]]:
-        """For each trainable parameter, the per-sample gradients of every recorded use."""
+    def norms(self, parameters: Iterable[Tensor] | None = None) -> Norms:
+        with plain_arithmetic():
+            return Norms.of(self.terms(parameters))
+
+    def terms(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, list[Term]]:
+        """The per-sample gradients of each recorded use of `parameters`. Call it in `plain_arithmetic`."""
         if self.mixing:
             raise NotExact(self.mixing)
-        terms = defaultdict(list)
-        with plain_arithmetic():
-            for call in self.calls:
-                if any(grad is not None for grad in call.grads):
-                    for parameter, term in call.terms():
-                        if parameter is not None and parameter.requires_grad:
-                            terms[parameter].append(term)
-        return terms
-
-    def norms(self, terms: dict[Tensor, list[Term]]) -> Tensor:
+        wanted = None if parameters is None else set(map(id, parameters))
+        terms: dict[Tensor, list[Term]] = {}
+        for call in self.calls:
+            if any(grad is not None for grad in call.grads):
+                for parameter, term in call.terms():
+                    if parameter is None or not parameter.requires_grad:
+                        continue
+                    if wanted is None or id(parameter) in wanted:
+                        terms.setdefault(parameter, []).append(term)
         if not terms:
             raise NotExact("no gradient reached a call of a layer with trainable parameters")
-        with plain_arithmetic():
-            return gradients.add([gradients.squared_norms(uses, p) for p, uses in terms.items()])
-
-    def total(self, terms: dict[Tensor, list[Term]], parameters: Iterable[Tensor]) -> Tensor:
-        """The sum of the per-sample gradients, as one vector over `parameters`."""
-        with plain_arithmetic():
-            return gradients.flatten(
-                [gradients.total(terms[p], p) if p in terms else torch.zeros_like(p) for p in parameters]
-            )
-
-    def strays(self, loss: Tensor) -> list[Tensor]:
-        """Parameters that reach `loss` by a path outside every recorded call, as in a penalty."""
-        return self._strays(nodes_of([loss]))
+        return terms
 
     def names(self, parameters: Iterable[Tensor]) -> str:
         wanted = set(parameters)
@@ -153,7 +147,8 @@ class SampleNorms:
 
     def _record(self, call: Call, output: Tensor) -> None:
         call.watch(output)
-        self._shortcuts.update(dict.fromkeys(call.nodes, nodes_of(call.inputs)))
+        for node in call.nodes:
+            self._shortcuts[node] = nodes_of(call.inputs)
         self.calls.append(call)
 
     def _record_generic(self, call: Call, outputs: list[Tensor], own: set[Tensor]) -> None:
@@ -174,8 +169,14 @@ class SampleNorms:
             self._modes.pop().__exit__(None, None, None)
 
 
-@contextmanager
-def plain_arithmetic() -> Iterator[None]:
+class plain_arithmetic:
     """No graph, and no autocast."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        yield
+
+    def __enter__(self) -> None:
+        self._grad, self._autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
+        torch._C._set_grad_enabled(False)
+        self._autocast.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._autocast.__exit__(*exception)
+        torch._C._set_grad_enabled(self._grad)

@@ -1,0 +1,102 @@
+"""One optimiser step, put together from its micro-batches and processes."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sgdstudy.per_sample.gradients import Norms, add
+from sgdstudy.readings import spread
+
+
+@dataclass
+class Update:
+    """Optimiser step τ. The tensors are 0-d, on the device.
+
+    The loss and the gradient g are the optimiser's own. For a summed loss they are `loss_gain` and
+    `gain` times a mean over samples; `gain` is also below 1 where an epoch cuts an accumulation short.
+    """
+
+    step: int
+    lr: float
+    batch: int
+    batch_loss: Tensor
+    batch_grad_norm_sq: Tensor
+    factor: float  # φ, with E‖g/gain − ∇F‖² = φV.
+    gain: float
+    loss_gain: float
+    two_batch: bool  # Whether the variance comes from two batches, not from per-sample gradients.
+    variance: Tensor | Norms | None = None  # V̂, or the norms of the samples' shares of g.
+
+    @property
+    def variance_estimate(self) -> Tensor:
+        """Unbiased for V under sampling with replacement; NaN where there is no estimate."""
+        return variance_estimates([self])[0]
+
+
+def variance_estimates(updates: list[Update]) -> Tensor:
+    """Finish the estimates of like steps together, which costs no more than finishing one."""
+
+    def kind(update: Update) -> Any:
+        norms = update.variance
+        return (len(norms.parts), norms.biases, update.batch, update.gain) if isinstance(norms, Norms) else ()
+
+    results = []
+    for key, group in groupby(updates, kind):
+        run: list[Any] = list(group)
+        grad_norm_sq = torch.stack([update.batch_grad_norm_sq for update in run])
+        if key:
+            # g = Σ c_i with c_i = gain·g_i / b, so Σ ‖g_i − ḡ‖² = (b Σ ‖c_i‖² − ‖g‖²) b / gain².
+            _, biases, b, gain = key
+            parts = [torch.stack(part) for part in zip(*(each.variance.parts for each in run), strict=True)]
+            shares = Norms(parts, biases).each().sum(1)
+            results.append(spread(shares * b, grad_norm_sq) * (b / (b - 1) / gain**2))
+        else:
+            missing = grad_norm_sq.new_full((), math.nan)
+            results.append(torch.stack([missing if each.variance is None else each.variance for each in run]))
+    return torch.cat(results)
+
+
+class MicroBatch(NamedTuple):
+    size: int  # 0 where it is not known.
+    loss: Tensor  # As `training_step` returned it.
+    gain: float  # That loss over the mean per-sample loss; NaN where it is not known.
+
+
+def combine(trainer: Trainer, parts: list[MicroBatch], grad_norm_sq: Tensor, inexact: bool) -> Update:
+    """g = Σ_k w_k ḡ_k over the micro-batches' mean gradients ḡ_k, so φ = Σ_k (w_k² / b_k) / (Σ_k w_k)²."""
+    processes = trainer.world_size
+    rows = [(1, part.size, part.gain, part.gain**2 / (part.size or math.nan), inexact) for part in parts]
+    sums: list[Any] = list(map(sum, zip(*rows, strict=True)))
+    loss = add([part.loss for part in parts])
+    if processes > 1:
+        sums = all_sum(trainer, torch.tensor(sums, dtype=torch.float64, device=loss.device)).tolist()
+        loss = all_sum(trainer, loss.clone())
+    count, size, weight, weight_sq, any_inexact = sums
+    return Update(
+        step=trainer.global_step,
+        lr=_step_size(trainer.optimizers[0]),
+        batch=int(size),
+        batch_loss=loss / count if count > 1 else loss,
+        batch_grad_norm_sq=grad_norm_sq,
+        factor=weight_sq / weight**2,
+        gain=weight / (trainer.accumulate_grad_batches * processes),
+        loss_gain=weight / count,
+        two_batch=bool(any_inexact),
+    )
+
+
+def all_sum(trainer: Trainer, value: Tensor) -> Tensor:
+    """The sum over processes, which may overwrite `value`."""
+    return trainer.strategy.reduce(value, reduce_op="sum")
+
+
+def _step_size(optimizer: Optimizer) -> float:
+    """That of the first parameter group, unless reading it would wait for the device."""
+    lr = optimizer.param_groups[0].get("lr")
+    return math.nan if lr is None or (isinstance(lr, Tensor) and not lr.is_cpu) else float(lr)
