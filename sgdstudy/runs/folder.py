@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
+from pyarrow import ArrowException
 
 from sgdstudy.errors import InputError
 from sgdstudy.runs.run import FORMAT_VERSION, Run
@@ -88,8 +89,11 @@ def claim(folder: Path) -> Iterator[None]:
 
 def save(run: Run, folder: Path, checkpoint: dict[str, Any] | None = None) -> None:
     for name, table in (("steps", run.steps), ("seeds", run.seeds)):
-        write_atomically(folder / f"{name}.parquet", table.to_parquet(index=False, use_dictionary=False))
+        content = table.to_parquet(index=False, use_dictionary=False, write_page_checksum=True)
+        write_atomically(folder / f"{name}.parquet", content)
     if checkpoint is not None:
+        import torch  # Reading results does not wait for it.
+
         buffer = io.BytesIO()
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
         write_atomically(folder / CHECKPOINT, buffer.getvalue())
@@ -109,18 +113,25 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
+def read_table(folder: Path, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+    path = folder / f"{name}.parquet"
+    try:
+        with open(path, "rb") as file, pq.ParquetFile(file, page_checksum_verification=True) as table:
+            return table.read(columns, use_threads=False).to_pandas(use_threads=False)
+    except (OSError, ValueError, ArrowException) as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Restore it, or run again in a new folder."
+        ) from error
+
+
 def load_run(folder: Path) -> Run:
     summary = read_summary(folder)
-    try:
-        steps, seeds = (pd.read_parquet(folder / f"{name}.parquet") for name in ("steps", "seeds"))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"The tables in {folder} cannot be read ({error}). Restore them, or run again in a new folder."
-        ) from error
-    return Run(steps, seeds, summary, folder)
+    return Run(read_table(folder, "steps"), read_table(folder, "seeds"), summary, folder)
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any] | None:
+    import torch
+
     path = folder / CHECKPOINT
     if not path.exists():
         return None
