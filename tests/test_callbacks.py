@@ -182,6 +182,12 @@ def test_mixed_precision(fused):
     check_steps(*fit(module, loader(16), **options), Classifier(), rel=0.02)
 
 
+def test_a_step_that_overflows_has_no_measurements():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=2.0**-20))
+    history, _ = fit(Classifier(dtype=torch.float32), loader(16), plugins=plugin)
+    assert list(history["batch_grad_norm_sq"]) == list(history["variance_estimate"]) == [1, 2]
+
+
 @pytest.mark.parametrize("options", [{"l2": 0.3}, {"reduction": "sum"}])
 def test_full_data_values(options):
     history, witness = fit(Classifier(**options), loader(8), exact=loader(32))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 from sgdstudy.per_sample import NotExact, SampleNorms, attention, audit, linear_norms
 
@@ -90,6 +91,14 @@ EXACT = {
     "dropout": (lambda: nn.Sequential(nn.Linear(5, 9), nn.Dropout(0.5), nn.Linear(9, 3)), floats(5)),
     "called twice": (lambda: Net(twice, layer=nn.Linear(8, 8)), floats(8)),
     "conv called twice": (lambda: Net(twice, layer=nn.Conv1d(2, 2, 3)), floats(2, 9)),
+    "branches that share δ": (
+        lambda: Net(lambda m, x: m.a(x) + m.b(x.sin()), a=nn.Linear(5, 3), b=nn.Linear(5, 3, bias=False)),
+        floats(5),
+    ),
+    "checkpointed": (
+        lambda: Net(lambda m, x: checkpoint(twice, m, x, use_reentrant=False), layer=nn.Linear(5, 5)),
+        floats(5),
+    ),
     "unused call": (lambda: Net(lambda m, x: (m.a(x), m.a(2 * x))[1], a=nn.Linear(5, 3)), floats(5)),
     "tied embedding": (tied, tokens(5)),
     "one token": (lambda: nn.Embedding(9, 4), tokens(1)),
@@ -195,6 +204,7 @@ def with_linear(forward, **parts):
         (with_linear(lambda m, x: F.linear(m.a(x), m.a.weight)), "a.weight is used outside"),
         (with_linear(lambda m, x: x + m.a(x.new_ones(5))), "no axis"),
         (with_linear(lambda m, x: F.dropout(x * m.w), w=nn.Parameter(torch.ones(5))), "single samples"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(5, 4)), "has hooks"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), "no axis"),
     ],
 )

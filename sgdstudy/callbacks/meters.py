@@ -35,12 +35,12 @@ class Meter(Callback):
             raise InputError(
                 f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list."
             )
-        if isinstance(getattr(loader, "sampler", None), DistributedSampler) or getattr(
-            loader, "drop_last", False
-        ):
+        sampler = getattr(loader, "sampler", None)
+        partial = getattr(loader, "drop_last", False) or getattr(sampler, "replacement", False)
+        if partial or isinstance(sampler, DistributedSampler):
             raise InputError(
                 "The loader leaves samples out, so values from it would not be exact. "
-                "Give one with drop_last=False and no DistributedSampler."
+                "Give one with drop_last=False, no replacement and no DistributedSampler."
             )
         self.loader, self.every = loader, require_integer("every", every)
         self.history: dict[str, dict[int, float]] = {}
@@ -104,7 +104,7 @@ class Suboptimality(Meter):
         super().__init__(loader, every)
         if isinstance(f_star, bool) or not isinstance(f_star, Real) or not math.isfinite(f_star):
             raise InputError(f"f_star={f_star!r} is not allowed. Give a finite number.")
-        self.f_star = float(f_star)
+        self.f_star: float = float(f_star)
 
     def metrics(self, readings: Readings) -> dict[str, Series]:
         metrics = super().metrics(readings)

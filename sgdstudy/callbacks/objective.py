@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sgdstudy.callbacks.replay import Replay, gradient
+from sgdstudy.callbacks.replay import Replay, gradient, trained
 from sgdstudy.per_sample import NotExact, SampleNorms, audit
 from sgdstudy.per_sample.batches import sample_count, take
 
@@ -33,7 +33,7 @@ class Objective:
             try:
                 once, copied = (self._pull(take(batch, rows * n)) for n in (1, COPIES))
             except Exception as error:
-                raise NotExact(f"training_step fails on a batch of another size: {error}") from error
+                raise NotExact(f"a trial of training_step on another batch failed: {error}") from error
             if not 0 < once < float("inf"):
                 raise NotExact("the gradient is zero or not finite")
             self._summed = copied > once
@@ -73,11 +73,13 @@ class Objective:
             with self.replay.untouched():
                 return self.replay.loss(rows)
 
+        if not set(trained(self.replay.module.trainer)) <= set(self.replay.module.parameters()):
+            return "the optimiser trains a tensor that is not a parameter of the module"
         try:
             with self.replay.untouched():
                 audit(self._trial, loss_of, batch)
         except NotExact as error:
             return str(error)
         except Exception as error:  # The user's code, on a batch that it may not expect.
-            return f"training_step fails on a batch of another size: {error}"
+            return f"a trial of training_step on another batch failed: {error}"
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgdstudy.callbacks.moments import Moments, norm_sq
 from sgdstudy.callbacks.objective import Objective
-from sgdstudy.callbacks.replay import Replay, gradient
+from sgdstudy.callbacks.replay import Replay, gradient, trained
 from sgdstudy.callbacks.support import grad_is_untouched, require_supported
 from sgdstudy.callbacks.update import MicroBatch, Update, all_sum, combine
 from sgdstudy.per_sample import NotExact
@@ -105,6 +105,10 @@ class Probe(Callback):
             update.variance = self._from_two_batches(trainer, g) / (update.factor * update.gain**2)
         elif self.variance and update.batch > 1:
             self.method, update.variance = "per-sample gradients", self._from_samples(trainer, update)
+        if self._scaler is not None:  # The scaler skips a step that overflows, so it has no measurements.
+            finite = update.batch_grad_norm_sq.isfinite()
+            update.variance = update.variance_estimate.where(finite, math.nan)
+            update.batch_grad_norm_sq = update.batch_grad_norm_sq.where(finite, math.nan)
         self._begin_step()
         self.on_update(update)
 
@@ -159,7 +163,3 @@ class Probe(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._close()
-
-
-def trained(trainer: Trainer) -> list[Tensor]:
-    return [p for group in trainer.optimizers[0].param_groups for p in group["params"] if p.requires_grad]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 from torch.utils import data
@@ -68,7 +68,7 @@ class Replay:
 
     def draw(self, size: int, generator: np.random.Generator) -> Any:
         """A batch of the training data that is independent of the one being trained on."""
-        loader = self.module.trainer.train_dataloader
+        loader: Any = self.module.trainer.train_dataloader
         if not _draws_uniformly(loader):
             raise NotExact(
                 "a second batch can be drawn only from one DataLoader over an indexable data set, "
@@ -80,6 +80,10 @@ class Replay:
         if sample_count(batch) != size:
             raise NotExact("the first axis of a batch's tensors does not run over its samples")
         return batch
+
+
+def trained(trainer: Trainer) -> list[Tensor]:
+    return [p for group in trainer.optimizers[0].param_groups for p in group["params"] if p.requires_grad]
 
 
 def gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:

@@ -86,7 +86,7 @@ def combine(trainer: Trainer, parts: list[MicroBatch], grad_norm_sq: Tensor, ine
         batch_grad_norm_sq=grad_norm_sq,
         factor=weight_sq / weight**2,
         gain=weight / (trainer.accumulate_grad_batches * processes),
-        loss_gain=weight / count,
+        loss_gain=1.0 if math.isnan(weight) else weight / count,
         two_batch=bool(any_inexact),
     )
 

@@ -18,6 +18,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def rerun(arguments: Any, call: Call) -> Terms:
     """Gradients of the layer's own parameters; its children have calls of their own."""
     layer, b = call.layer, call.layout.batch_size
+    if layer._forward_pre_hooks or layer._forward_hooks:
+        raise NotExact(f"{call} has hooks, which would act a second time if it were run again")
     own = {name: p for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
     dtype = next(iter(own.values())).dtype
     used = [index for index, grad in enumerate(call.grads) if grad is not None]
@@ -48,7 +50,7 @@ def rerun(arguments: Any, call: Call) -> Terms:
             split(inputs, input_axes), split(deltas, delta_axes)
         )
     except (RuntimeError, ValueError) as error:
-        cause = str(error).splitlines()[0]
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise NotExact(f"{call} cannot be run again on single samples: {cause}") from error
     for name, parameter in own.items():
         yield parameter, widen(gradients[name])

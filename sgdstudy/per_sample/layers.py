@@ -27,17 +27,17 @@ def convolution(call: Call) -> Terms:
     a, delta = call.by_sample(features=layer.weight.ndim - 1)
     if layer.weight.requires_grad:
         gradients = _kernel_gradients(layer, a.flatten(0, 1), delta.flatten(0, 1))
-        gradients = gradients.view(*a.shape[:2], *layer.weight.shape)
+        gradients = gradients.reshape(*a.shape[:2], *layer.weight.shape)
         yield layer.weight, gradients[:, 0] if a.shape[1] == 1 else gradients.sum(1)
     yield layer.bias, delta.flatten(3).sum((1, 3))
 
 
 def _kernel_gradients(layer: Any, a: Tensor, delta: Tensor) -> Tensor:
-    b, dims, groups = len(a), a.ndim - 2, layer.groups
+    b, dims, groups, positions = len(a), a.ndim - 2, layer.groups, math.prod(delta.shape[2:])
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     # With the batch folded into the groups, oneDNN needs no copy of the patches. That wins once they
     # are many. cuDNN would compute it in TF32.
-    many = layer.in_channels > 4 and math.prod(delta.shape[2:]) > 32
+    many = layer.in_channels > 4 and positions > 32
     simple = dims == 2 and mode == "constant" and not isinstance(layer.padding, str)
     if many and simple and a.is_cpu and a.dtype == torch.float32:
         shape = (b * layer.out_channels, *layer.weight.shape[1:])
@@ -49,8 +49,9 @@ def _kernel_gradients(layer: Any, a: Tensor, delta: Tensor) -> Tensor:
     ):
         patches = patches.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
     patches = patches.permute(0, 1, *range(2 + dims, 2 + 2 * dims), *range(2, 2 + dims))
-    positions = math.prod(delta.shape[2:])
-    return delta.reshape(b * groups, -1, positions) @ patches.reshape(b * groups, -1, positions).mT
+    delta, patches = (x.reshape(b * groups, -1, positions) for x in (delta, patches))
+    # BLAS is twice as fast with the thinner factor on the left.
+    return (patches @ delta.mT).mT if patches.shape[1] < delta.shape[1] else delta @ patches.mT
 
 
 def embedding(call: Call) -> Terms:

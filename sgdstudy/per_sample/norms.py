@@ -103,6 +103,7 @@ class SampleNorms:
 
     def terms(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, list[Term]]:
         """The per-sample gradients of each recorded use of `parameters`. Call it in `plain_arithmetic`."""
+        self.stop()
         if self.mixing:
             raise NotExact(self.mixing)
         wanted = None if parameters is None else set(map(id, parameters))
