@@ -169,7 +169,10 @@ def test_a_gradient_that_the_module_edits_does_not_bend_the_variance(where):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("l2", [0.0, 0.3])
 def test_identical_rows_give_zero(dtype, l2):
-    history, _ = fit(Classifier(dtype=dtype, l2=l2), loader(64, X[[0] * 64], Y[[0] * 64]))
+    module = Classifier(
+        nn.Linear(8, 784), nn.Linear(784, 128), nn.Linear(128, 8), dtype=dtype, l2=l2, lr=1e-3
+    )
+    history, _ = fit(module, loader(64, X[[0] * 64], Y[[0] * 64]))
     assert history["variance_estimate"] == {0: 0.0, 1: 0.0, 2: 0.0}
 
 

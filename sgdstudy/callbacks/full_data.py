@@ -62,7 +62,7 @@ def exact_values(
     elif moments:
         values["variance"] = moments.scatter() / count
     if update and probe.variance and not fault and _same_in_training(probe, first):
-        values["batch_variance"] = norm_sq(probe.gradient(trainer) / update.gain - gradient_sum / count)
+        values["batch_variance"] = norm_sq(probe.gradient() / update.gain - gradient_sum / count)
     return values
 
 

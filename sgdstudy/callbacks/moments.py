@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sgdstudy.per_sample import SampleNorms
-from sgdstudy.per_sample.gradients import Norms, total
+from sgdstudy.per_sample.gradients import Norms, add, flatten, total
 from sgdstudy.per_sample.norms import plain_arithmetic
 from sgdstudy.readings import spread
 
 SHORT_VECTOR = 2**17
+WORTH_A_CALL = 2**14
 
 
 @dataclass
@@ -44,3 +45,10 @@ class Moments:
 def norm_sq(vector: Tensor) -> Tensor:
     """In float32, `dot` is off by 1e-4 on ten million entries and `norm` by 1e-3. `sum` is not."""
     return vector.dot(vector) if len(vector) <= SHORT_VECTOR else torch.square(vector).sum()
+
+
+def total_norm_sq(tensors: list[Tensor]) -> Tensor:
+    """Of all the tensors together. Only the small ones are worth copying into one vector."""
+    small = [x for x in tensors if x.numel() < WORTH_A_CALL]
+    groups = [[x] for x in tensors if x.numel() >= WORTH_A_CALL] + ([small] if small else [])
+    return add([norm_sq(flatten(group)) for group in groups or [[torch.zeros(1)]]])

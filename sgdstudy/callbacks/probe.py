@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from sgdstudy.callbacks.moments import Moments, norm_sq
+from sgdstudy.callbacks.moments import Moments, norm_sq, total_norm_sq
 from sgdstudy.callbacks.objective import Objective
 from sgdstudy.callbacks.replay import Replay, gradient, trained
 from sgdstudy.callbacks.support import grad_is_untouched, require_supported
@@ -74,6 +74,7 @@ class Probe(Callback):
     def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._open:  # LBFGS goes on to evaluate other weights within the same step.
             return
+        self._parameters = trained(trainer)
         gain = math.nan if self.reduction else 1.0
         try:
             if self.reduction:
@@ -87,7 +88,7 @@ class Probe(Callback):
         self._close()
 
     def _add_samples(self, trainer: Trainer, gain: float) -> None:
-        meter, parameters, passes = self.objective.meter, trained(trainer), trainer.accumulate_grad_batches
+        meter, parameters, passes = self.objective.meter, self._parameters, trainer.accumulate_grad_batches
         hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters)
         if self._untouched and passes == 1 and not self._strays and not hooked:
             self._norms = meter.norms(parameters)  # `.grad` is their sum, which saves a product per layer.
@@ -99,10 +100,13 @@ class Probe(Callback):
         self._close()
         if not self._parts:
             return
-        g = self.gradient(trainer)
-        update = combine(trainer, self._parts, norm_sq(g), inexact=self.variance and bool(self._fault))
+        fused = self._scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
+        self._grad_scale = self._scale if fused else None  # A fused optimiser unscales as it steps.
+        norm = total_norm_sq([grad for p in self._parameters if (grad := p.grad) is not None])
+        norm = norm / self._scale**2 if fused else norm
+        update = combine(trainer, self._parts, norm, inexact=self.variance and bool(self._fault))
         if update.two_batch:
-            update.variance = self._from_two_batches(trainer, g) / (update.factor * update.gain**2)
+            update.variance = self._from_two_batches(trainer) / (update.factor * update.gain**2)
         elif self.variance and update.batch > 1:
             self.method, update.variance = "per-sample gradients", self._from_samples(trainer, update)
         if self._scaler is not None:  # The scaler skips a step that overflows, so it has no measurements.
@@ -112,11 +116,10 @@ class Probe(Callback):
         self._begin_step()
         self.on_update(update)
 
-    def gradient(self, trainer: Trainer) -> Tensor:
-        """`.grad` as one vector, unscaled even for a fused optimiser, which unscales as it steps."""
-        g = flatten([torch.zeros_like(p) if p.grad is None else p.grad for p in trained(trainer)])
-        fused = self._scaler and getattr(trainer.optimizers[0], "_step_supports_amp_scaling", False)
-        return g / self._scale if fused else g
+    def gradient(self) -> Tensor:
+        """The unscaled `.grad` of the step being described, as one vector."""
+        g = flatten([torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters])
+        return g if self._grad_scale is None else g / self._grad_scale
 
     def _from_samples(self, trainer: Trainer, update: Update) -> Tensor | Norms | None:
         """V̂ = Σ ‖g_i − ḡ‖² / (b − 1)."""
@@ -127,11 +130,12 @@ class Probe(Callback):
             moments = Moments(b, all_sum(trainer, moments.norms), all_sum(trainer, moments.total))
         return moments.scatter() / (b - 1)
 
-    def _from_two_batches(self, trainer: Trainer, g: Tensor) -> Tensor:
+    def _from_two_batches(self, trainer: Trainer) -> Tensor:
         """‖g − g′‖² / 2, where g′ is built like g from fresh samples at the same weights."""
         replay, fault = self.objective.replay, self._fault or "another process has no per-sample gradients"
         generator = np.random.default_rng([trainer.global_step, trainer.global_rank])
         weight = self._scale / (trainer.accumulate_grad_batches * trainer.world_size)
+        g = self.gradient()
         twin = torch.zeros_like(g)
         try:
             if any(math.isnan(part.gain) for part in self._parts):
@@ -139,7 +143,7 @@ class Probe(Callback):
             with replay.untouched():
                 for part in self._parts:
                     loss = replay.loss(replay.draw(part.size, generator), autocast=True)
-                    twin += gradient(loss * weight, trained(trainer)) / self._scale
+                    twin += gradient(loss * weight, self._parameters) / self._scale
             self.method = f"two batches, because {fault}"
             self.warn(f"The gradient variance is estimated from {self.method}.")
         except NotExact as error:

@@ -41,7 +41,9 @@ class Norms(NamedTuple):
 
     @classmethod
     def of(cls, terms: Mapping[Tensor, Sequence[Term]]) -> "Norms":
-        parts, biases, done = [], [], set()
+        parts: list[Tensor] = []
+        done: set[int | None] = set()
+        biases = []
         single = [(id(p), uses[0]) for p, uses in terms.items() if len(uses) == 1]
         # The gradient of a bias on vectors is the very δ of its weight.
         bias_of = {id(term): key for key, term in single}
