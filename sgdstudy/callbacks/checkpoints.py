@@ -15,25 +15,37 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2
 class Checkpoints(Callback):
     def __init__(self, save: Callable[[], None] | None, seconds: float) -> None:
         self.save, self.seconds = save, seconds
-        self.signal: int | None = None
+        self.received: set[int] = set()
+
+    @property
+    def signal(self) -> int | None:
+        """A preemption sends TERM and USR2, and only USR2 asks for a requeue, so it counts first."""
+        return next((number for number in reversed(STOP_SIGNALS) if number in self.received), None)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """These replace Lightning's handlers, which exit with status 0. Its teardown restores the old ones."""
+        """Replace Lightning's handler, which exits with status 0. Its teardown restores the old ones."""
         self.last = time.monotonic()
-        if threading.current_thread() is threading.main_thread() and trainer.world_size == 1:
+        if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 signal.signal(number, self.note)
+        if trainer.received_sigterm:
+            trainer._signal_connector.received_sigterm = False
+            self.received.add(signal.SIGTERM)
 
     def note(self, number: int, frame: Any) -> None:
-        if number == self.signal == signal.SIGINT:  # A second Ctrl-C does not wait for the block's end.
+        if number == signal.SIGINT and number in self.received:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
-        self.signal = self.signal or number
+        self.received.add(number)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
-        if "block" not in outputs or trainer.should_stop:
+        """The last block is left to the run's own save: its last row alone would round differently."""
+        if "block" not in outputs or trainer.should_stop or trainer.is_last_batch:
             return
-        if self.signal:
-            trainer.should_stop = True
-        elif self.save and time.monotonic() - self.last >= self.seconds:
+        # Under DDP every process stops here if any one was signalled.
+        trainer.should_stop = trainer.strategy.reduce_boolean_decision(bool(self.received), all=False)
+        if trainer.should_stop and not self.received:
+            self.received.add(signal.SIGTERM)
+        # Saved before the handlers are given back, so that a second signal cannot lose it.
+        if self.save and (trainer.should_stop or time.monotonic() - self.last >= self.seconds):
             self.save()
             self.last = time.monotonic()

@@ -1,15 +1,15 @@
 """A run's files. Each is replaced whole or not at all, so a kill or a full disk loses nothing.
 
-The tables are written before the checkpoint, so they always reach at least as far as it does.
+The tables always reach at least as far as the checkpoint, and a summary that says "finished" or
+"diverged" always describes the tables beside it.
 """
 
 import io
 import json
 import os
-import pickle
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,10 @@ from sgdstudy.runs.run import FORMAT_VERSION, Run
 SUMMARY, CHECKPOINT, TENSORBOARD = "summary.json", "checkpoint.pt", "tensorboard"
 
 
+class Busy(InputError):
+    """Another process holds the folder, so nothing in it may be touched."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write into a message."""
@@ -37,17 +41,26 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    with writing(path):
-        try:
-            with open(draft, "wb") as file:
+def replace_in_order(contents: list[tuple[Path, bytes | str]]) -> None:
+    """Every file is on the disk before the first takes its place, so a full disk changes none of them."""
+    drafts = [path.with_name(f".{path.name}.{os.getpid()}.{i}.part") for i, (path, _) in enumerate(contents)]
+    try:
+        for draft, (path, content) in zip(drafts, contents, strict=True):
+            with writing(path), open(draft, "wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        for draft, (path, _) in zip(drafts, contents, strict=True):
+            with writing(path):
+                draft.replace(path)
+    finally:
+        for draft in drafts:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    replace_in_order([(path, content)])
 
 
 def plain(value: Any) -> Any:
@@ -63,8 +76,12 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
+def as_json(content: Any) -> str:
+    return json.dumps(plain(content), indent=1, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(plain(content), indent=1, ensure_ascii=False) + "\n")
+    write_atomically(path, as_json(content))
 
 
 @contextmanager
@@ -76,7 +93,7 @@ def claim(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(
+            raise Busy(
                 f"Another process is writing {folder}. Wait for it to end, or choose another folder."
             ) from None
     try:
@@ -88,16 +105,28 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def save(run: Run, folder: Path, checkpoint: dict[str, Any] | None = None) -> None:
+    contents: list[tuple[Path, bytes | str]] = []
+    if run.steps.empty:  # A fresh start, which an older checkpoint must not outlive.
+        with writing(folder):
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+    elif (folder / SUMMARY).exists():
+        contents.append((folder / SUMMARY, as_json(run.summary | {"status": "interrupted"})))
     for name, table in (("steps", run.steps), ("seeds", run.seeds)):
         content = table.to_parquet(index=False, use_dictionary=False, write_page_checksum=True)
-        write_atomically(folder / f"{name}.parquet", content)
+        contents.append((folder / f"{name}.parquet", content))
+    contents.append((folder / SUMMARY, as_json(run.summary)))
     if checkpoint is not None:
         import torch  # Reading results does not wait for it.
 
         buffer = io.BytesIO()
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
-        write_atomically(folder / CHECKPOINT, buffer.getvalue())
-    write_json(folder / SUMMARY, run.summary)
+        contents.append((folder / CHECKPOINT, buffer.getvalue()))
+    replace_in_order(contents)
+
+
+def has_rows(folder: Path) -> bool:
+    """Whether there is a result to lose. A run writes empty tables when it starts."""
+    return (folder / "steps.parquet").exists() and not read_table(folder, "steps", ["step"]).empty
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -108,7 +137,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / SUMMARY} cannot be read ({error}). Give the folder of a run.") from error
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
         )
     return summary
 
@@ -142,9 +172,9 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
         checkpoint = torch.load(path, weights_only=True)
         if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
             raise ValueError("sgdstudy did not write it")
-    except (OSError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+    except Exception as error:  # Damage can raise nearly anything from zipfile, zlib or pickle.
         raise InputError(
-            f"{path} is damaged ({str(error).splitlines()[0]}). The tables beside it are untouched. "
-            "Delete the checkpoint to run again from step 0, or choose another folder."
+            f"{path} is damaged ({(str(error) or repr(error)).splitlines()[0]}). The tables beside it are "
+            "untouched. Delete the checkpoint to run again from step 0, or choose another folder."
         ) from error
     return checkpoint

@@ -52,7 +52,7 @@ class StoredRun(Run):
         return files.read_table(self.folder, "seeds")
 
     def only(self, *metrics: str) -> Run:
-        """A light copy whose tables have just `step`, `samples`, `replica`, these metrics and their errors."""
+        """A light copy with just `step`, `samples`, `replica`, these metrics and their errors."""
         per_seed = [name for name in metrics if name in PER_SEED]
         columns = ["step", "samples", *metrics, *(f"{name}_sem" for name in per_seed)]
         steps = files.read_table(self.folder, "steps", list(dict.fromkeys(columns)))

@@ -14,7 +14,7 @@ from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
 from sgdstudy.training.study import Study
 
 # These follow the horizon. Where `steps` grows, the step sizes themselves are compared instead.
-FOLLOW_STEPS = ("schedule.stages", "schedule.horizon", "schedule.offset", "measure.every", "measure.steps")
+FOLLOW_STEPS = ("schedule.stages", "schedule.horizon", "schedule.offset")
 WAY_OUT = "Choose another folder, or repeat the settings in its summary.json."
 
 
@@ -34,18 +34,25 @@ def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | No
     """The run in `folder`, if there is one. Any but this study's, or a shorter one's, is refused."""
     if not (folder / files.SUMMARY).exists():
         return None
-    old, new = identity(files.read_summary(folder)), identity(summary)
-    skipped = ("steps", *FOLLOW_STEPS) if new["steps"] > old["steps"] else ()
+    run = files.load_run(folder)
+    if run.steps.empty:  # It never saved a step, so there is nothing to resume or to lose.
+        return None
+    old, new = identity(run.summary), identity(summary)
+    # The rows that "auto" measures depend on the horizons that the run has had.
+    skipped = {"measure.steps"}
+    if study.every is None and old["measure.every"] in (1, "checkpoints"):
+        skipped.add("measure.every")
+    if new["steps"] > old["steps"]:
+        skipped |= {"steps", *FOLLOW_STEPS}
     for key in sorted(
-        {*old, *new} - {*skipped}, key=lambda key: (key.startswith(("schedule.", "measure")), key)
+        {*old, *new} - skipped, key=lambda key: (key.startswith(("schedule.", "measure")), key)
     ):
         if not same(old.get(key), new.get(key)):
             raise InputError(
                 f"{folder} holds a run with {key}={old.get(key)!s:.80}, and this one has "
                 f"{key}={new.get(key)!s:.80}. {WAY_OUT}"
             )
-    run = files.load_run(folder)
-    done, plan = run.steps[["lr", "batch"]].to_numpy()[: old["steps"]], study.plan
+    done, plan = run.steps[["lr", "batch"]].dropna().to_numpy(), study.plan
     if not np.allclose(done, np.column_stack([plan.lr, plan.batch])[: len(done)], rtol=1e-9, atol=0):
         raise InputError(
             f"{folder} holds a run with other step sizes or batches: the schedule differs, or depends on "
@@ -56,6 +63,11 @@ def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | No
 
 def keep_earlier_rows(study: Study, run: Run, rows: int) -> None:
     """The rows that are done stay measured where they were, whatever a longer run would have chosen."""
+    if rows > len(run.steps):
+        raise InputError(
+            f"The checkpoint in {run.folder} is at step {rows:,}, beyond the tables beside it. "
+            "Delete the checkpoint to run again from step 0, or choose another folder."
+        )
     keep = study.plan.keep.copy()
     keep[:rows] = np.where(run.steps["loss"].notna().to_numpy()[:rows], MEASURED, 0)
     keep[run.checkpoints[run.checkpoints <= rows]] = CHECKPOINT

@@ -1,0 +1,90 @@
+"""The runs that a command asks for, each checked and named before any starts."""
+
+import hashlib
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+
+from sgdstudy.cli.launch import Command, select
+from sgdstudy.errors import InputError
+
+LONGEST_NAME = 120
+
+
+@dataclass
+class Grid:
+    config: DictConfig  # The first run's, which stands for the sweep.
+    jobs: list[list[str]]  # Each run's overrides.
+    choices: dict[str, dict[str, str]]  # Each run's swept values, under its folder's name.
+
+
+def run_name(choice: dict[str, str]) -> str:
+    """`batch=8,schedule=sqrt`. A name that cannot spell its values exactly ends in a hash of them."""
+    pairs = sorted(choice.items())
+    exact = ",".join(f"{key}={value}" for key, value in pairs)
+    tails = [(key, value.strip("'\"").rstrip("/").rpartition("/")[2][-40:]) for key, value in pairs]
+    words = [[re.sub(r"[^\w.+-]+", "_", word).strip("_") for word in pair] for pair in tails]
+    name = ",".join("=".join(pair) for pair in words).encode()[:LONGEST_NAME].decode(errors="ignore")
+    if name == exact == exact.lower():  # Some file systems ignore case.
+        return name or "run"
+    return f"{name}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+
+
+def expand(command: Command, texts: list[str]) -> tuple[list[list[str]], list[dict[str, str]]]:
+    """Each run's overrides, and its swept values under the keys that summary.json uses."""
+    overrides = [override for override in command.parse(texts) if not override.is_hydra_override()]
+    last = {override.get_key_element(): override for override in overrides}
+    swept = {typed: each.key_or_group for typed, each in last.items() if each.is_sweep_override()}
+    if fixed := [key for key in swept.values() if key.partition(".")[0] == "cluster"]:
+        raise InputError(f"{fixed[0]} cannot be swept: all runs go to one launcher. Give it one value.")
+    try:
+        (jobs,) = BasicSweeper.split_arguments(overrides, None)
+    except HydraException as error:
+        raise InputError(f"{error}. List the values, as in batch=1,8 or seed='range(4)'.") from None
+    if not jobs:
+        raise InputError(f"The sweep over {', '.join(swept.values())} is empty. Give each key a value.")
+    keys = {typed: re.sub(r"\.(_target_|name)$", "", key) for typed, key in swept.items()}
+    pairs = [[text.split("=", 1) for text in job] for job in jobs]
+    return jobs, [{keys[typed]: value for typed, value in job if typed in keys} for job in pairs]
+
+
+def require_one_device(config: DictConfig) -> None:
+    trainer = select(config, "trainer") or {}
+    devices, strategy = trainer.get("devices", 1), trainer.get("strategy") or "auto"
+    one = devices in (None, 1) or (isinstance(devices, list) and len(devices) == 1)
+    if not one or trainer.get("num_nodes", 1) != 1 or re.search("ddp|fsdp|deepspeed", str(strategy), re.I):
+        raise InputError(
+            f"trainer.strategy={strategy} with trainer.devices={devices} is not possible in a sweep, where "
+            "each run has one device. Use cluster=local to spread the runs over the GPUs, or run without -m."
+        )
+
+
+def make_grid(command: Command) -> Grid:
+    own = [str(each.input_line) for each in command.parse(command.overrides) if each.is_hydra_override()]
+    jobs, choices = expand(command, command.overrides)
+    sweeper = command.compose([*own, *jobs[0]]).hydra.sweeper
+    if not sweeper._target_.endswith(".BasicSweeper"):
+        raise InputError(f"hydra/sweeper={sweeper._target_} is not supported. List the values to sweep.")
+    if sweeper.params:
+        params = [f"{key}={values}" for key, values in sweeper.params.items()]
+        jobs, choices = expand(command, [*params, *command.overrides])
+
+    # Hydra hands its resolvers on to the jobs.
+    defaults = [run_name(choice) for choice in choices]
+    OmegaConf.register_new_resolver("run_name", lambda number: defaults[number], replace=True)
+    OmegaConf.register_new_resolver("swept_keys", lambda: "-".join(choices[0]), replace=True)
+    names, configs = [], []
+    for number, job in enumerate(jobs):
+        config = command.compose([*own, *job])
+        require_one_device(config)
+        config.hydra.job.num = config.hydra.job.id = number
+        names.append(str(select(config, "hydra.sweep.subdir")))
+        configs = configs or [config]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} runs would share the folder {name}. Give each value once.")
+    return Grid(configs[0], jobs, dict(zip(names, choices, strict=True)))
