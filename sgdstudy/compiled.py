@@ -7,6 +7,7 @@ import numba
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+PART = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -19,4 +20,9 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of a kernel. It allocates nothing, so it skips Numba's reference counting."""
-    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, _nrt=False, **OPTIONS)
+    return numba.njit(function, **PART, **OPTIONS)
+
+
+def inlined_in_order(function: Callable[..., Any]) -> Any:
+    """The same, with sums left in order: a vectorised gather is slower than a plain loop."""
+    return numba.njit(function, **PART, **OPTIONS | {"fastmath": {"contract"}})

@@ -53,6 +53,7 @@ class Linear(Problem):
         self.sample_cost = 5 + self.outputs * (3 + per_row * (1.5 if self.sparse else 0.3))
         self.sample_width = self.outputs * 4
         self.capturable = not self.sparse
+        self.prepared: dict[str, Any] = {}  # What steppers derive from the data, for every copy to share.
 
     def initial(self) -> Tensor:
         return torch.zeros(self.size, dtype=self.dtype, device=self.device)
@@ -123,11 +124,6 @@ class Linear(Problem):
         return spectrum.quadratic(self.X, self.row_sq, self.solution.point.residual[0], s, basis, self.l2)
 
     @cached_property
-    def rotated_rows(self) -> np.ndarray | None:
-        """Dense X in the basis of `quadratic`."""
-        return self.X @ self.quadratic.basis if self.quadratic and not self.sparse else None
-
-    @cached_property
     def row_table(self) -> np.ndarray:
         """For each row: y, ‖x‖², and the tangent of ℓ at θ*, which is ℓ* − ⟨r*, z*⟩ and r*."""
         at = self.solution.point
@@ -144,7 +140,7 @@ class Linear(Problem):
         return super().tile(replicas)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Any:
-        _ = self.constants, self.rotated_rows, self.row_table  # Solved once, and shared by each copy.
+        _ = self.constants, self.quadratic, self.row_table  # Solved once, and shared by each copy.
         return super().to(device, dtype)
 
     def load_tensors(self) -> None:

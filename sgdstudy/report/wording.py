@@ -23,6 +23,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def with_error(value: float, error: float) -> str:
+    """A value to the precision of its standard error."""
+    if not math.isfinite(value):
+        return ""
+    if not error > 1e-12 * abs(value) or not value:
+        return f"{value:.6g}"
+    digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2
+    return f"{value:.{max(digits, 2)}g} ± {error:.2g}"
+
+
 def data_name(run: Run) -> str:
     source = run.config["data"]
     return Path(source["path"]).name if source.get("path") else source["name"]
@@ -78,7 +88,7 @@ def results(run: Run) -> Rows:
     for name in FINALS if run.status != "diverged" else ():
         value, error = run.final(name)
         if not math.isnan(value):
-            rows.append((name, f"{value:.6g}" + ("" if math.isnan(error) else f" ± {error:.2g}")))
+            rows.append((name, with_error(value, error)))
     claims = run.summary["claims"]
     counts = Counter(claim["verdict"] for claim in claims)
     if claims:

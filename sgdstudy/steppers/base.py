@@ -39,7 +39,8 @@ class Stepper:
         raise NotImplementedError
 
     def exact(self, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
-        return exact_metrics(self.problem, iterates, directions)
+        gradient, metrics = self.problem.exact(iterates)
+        return {**metrics, "batch_variance": norm_sq(gradient.sub_(directions))}
 
     def gap(self, iterates: Tensor) -> Tensor:
         return self.problem.exact(iterates)[1]["suboptimality"]
@@ -55,14 +56,18 @@ class Stepper:
         self.theta.copy_(state["theta"])
         self.total.copy_(state["total"])
 
+    @property
+    def most_kept(self) -> int:
+        """The measured steps that a chunk has room for."""
+        return max(1, self.room // self.theta.numel())
+
     def longest_chunk(self, batch: int) -> int:
         """As many steps as there is room for the drawn rows of."""
         return max(1, self.room // (len(self.theta) * batch))
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        at_most = max(1, self.room // self.theta.numel())
         changes = start + 1 + np.flatnonzero(np.diff(self.plan.batch[start:stop]))
-        edges = np.union1d(self.plan.kept(MEASURED, start, stop)[at_most::at_most], changes)
+        edges = np.union1d(self.plan.kept(MEASURED, start, stop)[self.most_kept :: self.most_kept], changes)
         for edge in [*edges.tolist(), stop]:
             while start < edge:
                 end = min(edge, start + self.longest_chunk(int(self.plan.batch[start])))
@@ -100,8 +105,3 @@ class Stepper:
             for name, values in self.measure(end, self.plan.steps, stop):
                 parts[name].append(values[None])
         return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
-
-
-def exact_metrics(problem: Problem, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
-    gradient, metrics = problem.exact(iterates)
-    return {**metrics, "batch_variance": norm_sq(gradient.sub_(directions))}

@@ -1,7 +1,7 @@
 """Plain SGD on a linear model in float64, through the CPU kernels.
 
-Dense ridge runs in the eigenbasis of its Hessian, where most exact metrics cost O(d).
-SGD commutes with that rotation, so the path is the same up to rounding.
+The kernels have coordinates of their own. Rows are padded with zeros to whole vectors, and dense ridge
+is rotated to the eigenbasis of its Hessian, where most exact metrics cost O(d). SGD commutes with both.
 """
 
 from typing import Any
@@ -14,6 +14,44 @@ from sgdstudy.problems import Linear
 from sgdstudy.steppers import cpu_measure, cpu_step
 from sgdstudy.steppers.base import ESTIMATES, Chunk, Stepper
 from sgdstudy.steppers.plan import CHECKPOINT, Plan
+from sgdstudy.steppers.simd import LANES
+
+
+class Coordinates:
+    """A problem as the kernels take it. Tensors hold it, since PyTorch aligns them to cache lines."""
+
+    def __init__(self, problem: Linear) -> None:
+        self.outputs, self.d, self.width = problem.outputs, problem.d, -(-problem.d // LANES) * LANES
+        X, quadratic = problem.X, problem.quadratic
+        self.basis = torch.from_numpy(quadratic.basis) if quadratic else None
+        self.rotation = None if problem.sparse else self.basis
+        if problem.sparse:
+            rows = np.empty((0, self.width)), X.indptr.astype(np.uint64), X.indices.astype(np.uint32), X.data.copy()
+        else:
+            dense = self.embed(torch.from_numpy(X), outputs=1).numpy()
+            rows = dense, np.empty(0, np.uint64), np.empty(0, np.uint32), np.empty(0)
+        star = torch.from_numpy(problem.solution.point.theta.reshape(1, -1))
+        self.model = problem.loss.code, rows, problem.row_table, self.embed(star)[0].numpy(), problem.l2
+        if quadratic:
+            parts = star[0].numpy() @ quadratic.basis, *quadratic[1:]
+            optimum, h, noise, cross = (np.pad(part, (0, self.width - self.d)) for part in parts)
+            aligned = (torch.tensor(a).numpy() for a in (optimum, h, cpu_measure.packed_triangle(noise), cross))
+            self.form = (*aligned, problem.constants.variance_at_optimum)
+
+    def embed(self, theta: Tensor, outputs: int = 0) -> Tensor:
+        padded = theta.new_zeros((len(theta), outputs or self.outputs, self.width))
+        padded[..., : self.d] = (theta if self.rotation is None else theta @ self.rotation).view(len(theta), -1, self.d)
+        return padded.flatten(1)
+
+    def restore(self, padded: Tensor) -> Tensor:
+        theta = padded.view(len(padded), self.outputs, self.width)[..., : self.d].flatten(1).contiguous()
+        return theta if self.rotation is None else theta @ self.rotation.T
+
+    def in_eigenbasis(self, padded: Tensor) -> np.ndarray:
+        """Sparse ridge steps unrotated, which keeps its rows sparse, and is rotated only to be measured."""
+        if self.rotation is None and self.basis is not None:
+            padded = self.embed(self.restore(padded) @ self.basis)
+        return padded.numpy()
 
 
 class NumbaStepper(Stepper):
@@ -21,38 +59,32 @@ class NumbaStepper(Stepper):
 
     def __init__(self, problem: Linear, plan: Plan, replicas: range) -> None:
         super().__init__(problem, plan, replicas)
-        X, star, quadratic = problem.X, problem.solution.point.theta.ravel(), problem.quadratic
-        self.basis = torch.from_numpy(quadratic.basis) if quadratic else None
-        self.rotated = bool(quadratic) and not problem.sparse
-        if quadratic:
-            self.form = (star @ quadratic.basis, *quadratic[1:], problem.constants.variance_at_optimum)
-        if self.rotated:
-            X, star = problem.rotated_rows, self.form[0]
-        if problem.sparse:
-            data = np.empty((0, 0)), X.indptr.astype(np.uint64), X.indices.astype(np.uint32), X.data.copy()
-        else:
-            data = X, np.empty(0, np.uint64), np.empty(0, np.uint32), np.empty(0)
-        self.model = problem.loss.code, data, problem.row_table, star, problem.l2
-        self.state = self.theta.numpy(), self.total.numpy(), self.keys.numpy()
-        self.kept = np.empty((3, max(1, self.room // self.theta.numel()), *self.theta.shape))
+        if "coordinates" not in problem.prepared:
+            problem.prepared["coordinates"] = Coordinates(problem)
+        self.own: Coordinates = problem.prepared["coordinates"]
+        self.theta, self.total = self.own.embed(self.theta), self.own.embed(self.total)
+        gradient = torch.zeros_like(self.theta[0])
+        self.state = tuple(tensor.view(-1).numpy() for tensor in (self.theta, self.total, gradient, self.keys))
+        self.kept = self.theta.new_empty((3, self.most_kept, *self.theta.shape)).numpy()
 
     def longest_chunk(self, batch: int) -> int:
         return self.plan.steps  # The kernel draws its own rows.
 
     def parameters(self, theta: Tensor) -> Tensor:
-        return theta @ self.basis.T if self.rotated and self.basis is not None else theta
+        return self.own.restore(theta)
 
     def state_dict(self) -> dict[str, Any]:
         """The rotated state goes along, for a resume that is exact to the bit."""
         own = super().state_dict()
-        plain = {name: self.parameters(value) for name, value in own.items()}
-        return plain | {"rotated": own, "basis": self.basis} if self.rotated else own
+        plain = {name: self.own.restore(value) for name, value in own.items()}
+        return plain if self.own.rotation is None else plain | {"rotated": own, "rotation": self.own.rotation}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.rotated and self.basis is not None:
-            same = "basis" in state and torch.equal(state["basis"], self.basis)
-            state = state["rotated"] if same else {key: state[key] @ self.basis for key in ("theta", "total")}
-        super().load_state_dict(state)
+        rotation = self.own.rotation
+        if rotation is not None and "rotation" in state and torch.equal(state["rotation"], rotation):
+            super().load_state_dict(state["rotated"])
+        else:
+            super().load_state_dict({name: self.own.embed(state[name]) for name in ("theta", "total")})
 
     def step(self, start: int, stop: int) -> Chunk:
         plan, keep = self.plan, self.plan.keep[start:stop]
@@ -60,28 +92,20 @@ class NumbaStepper(Stepper):
         estimates = np.empty((len(ESTIMATES), stop - start, len(self.theta)))
         chunk = estimates, self.kept[0, :measured], self.kept[1, :measured], self.kept[2, :checkpoints]
         batches = start, int(plan.position[start]), int(plan.batch[start]), plan.sampler.layout
-        cpu_step.advance(self.model, self.state, batches, plan.lr[start:stop], keep, chunk)
+        cpu_step.advance(self.own.model, self.state, batches, plan.lr[start:stop], keep, chunk)
         return Chunk(*map(torch.from_numpy, chunk))
 
     def exact(self, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
-        f_star = self.problem.constants.f_star
-        if self.basis is not None:
-            out = np.empty((len(cpu_measure.EXACT), len(iterates)))
-            both = [iterates, directions if len(directions) else iterates]
-            theta, g = (each.numpy() if self.rotated else (each @ self.basis).numpy() for each in both)
-            cpu_measure.closed_form(self.form, theta, g, f_star, out)
+        """With no `directions`, only the loss and the gap are right."""
+        own, f_star = self.own, self.problem.constants.f_star
+        if own.basis is not None:
+            theta = own.in_eigenbasis(iterates)
+            out = cpu_measure.closed_form(own.form, theta, own.in_eigenbasis(directions) if len(directions) else theta, f_star)
         else:
-            at_once = max(1, (64 if self.problem.sparse else 128) // self.problem.outputs)
+            at_once = max(1, (64 if self.problem.sparse else 256) // own.outputs)
             tiles = [slice(first, first + at_once) for first in range(0, len(iterates), at_once)]
-            out = np.hstack([self.full_pass(iterates[tile], directions[tile]) for tile in tiles])
+            out = np.hstack([cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles])
         return dict(zip(cpu_measure.EXACT, torch.from_numpy(out), strict=True))
-
-    def full_pass(self, iterates: Tensor, directions: Tensor) -> np.ndarray:
-        out = np.empty((len(cpu_measure.EXACT), len(iterates)))
-        cpu_measure.full_pass(
-            self.model, iterates.numpy(), directions.numpy(), self.problem.constants.f_star, out
-        )
-        return out
 
     def gap(self, iterates: Tensor) -> Tensor:
         return self.exact(iterates, iterates[:0])["suboptimality"]

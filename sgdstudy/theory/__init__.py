@@ -1,0 +1,1 @@
+"""Bounds with their assumptions, exact ridge moments, verdicts and slopes."""

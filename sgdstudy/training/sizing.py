@@ -12,7 +12,7 @@ SECOND = 1e9
 CHEAP = 5 * SECOND  # Measuring may always cost this much.
 BLOCK = 0.5 * SECOND
 GPU_SPEEDUP = 200
-MOST_CHECKPOINTS = 120
+MOST_CHECKPOINTS = 64
 MOST_STEPS = 10**8
 
 

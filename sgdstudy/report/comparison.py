@@ -1,0 +1,148 @@
+"""The sections of a sweep's report."""
+
+from collections import Counter
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from sgdstudy.report.charts import COLOURS, Chart, Line, guide
+from sgdstudy.report.layout import Finding, Section
+from sgdstudy.report.pooling import Pool, grouped, pools, shown
+from sgdstudy.report.wording import with_error
+from sgdstudy.runs.sweep import Sweep
+from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, equality_margin, log_slope, standard_error
+
+GAP, LR = "suboptimality", "schedule.lr"
+MOST_PANELS, OPEN_PANELS = 24, 6
+
+
+def colour(index: int, count: int) -> int | str:
+    return index if count < len(COLOURS) else to_hex(colormaps["viridis"](0.9 * index / (count - 1)))
+
+
+def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[Chart]:
+    """The gap by steps, and by samples."""
+
+    def line(index: int, each: Pool, x: np.ndarray) -> Line:
+        label = (each.label(keys) or "all seeds") + ("" if each.status == "finished" else f" ({each.status})")
+        gap = each.gaps.mean(1)
+        gap[gap > 1e4 * gap[0]] = np.nan  # A diverging curve would flatten all the others.
+        return Line(label, x, gap, standard_error(each.gaps) if len(found) < 12 else None, colour=colour(index, len(found)))
+
+    return [
+        Chart(f"{name}_by_{axis}", f"{title}, by {axis}", label, GAP, [line(i, each, getattr(each, axis)) for i, each in enumerate(found)])
+        for axis, label in (("steps", "step τ"), ("samples", "samples (per-sample gradients)"))
+    ]
+
+
+def curves(found: list[Pool], keys: list[str]) -> list[Section]:
+    """The key with the most values gets the colours, and the others get panels."""
+    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[: 1 if len(found) > 6 else None]
+    panels = list(grouped(found, [key for key in keys if key not in coloured]).items())
+    sections = []
+    for i, (label, members) in enumerate(panels[:MOST_PANELS]):
+        charts = overlays(f"curves_{i + 1}", label or "Suboptimality", members, coloured)
+        sections.append(Section(f"Curves: {label}" if label else "Curves", charts=charts, folded=i >= OPEN_PANELS, name=f"curves-{i}"))
+    if len(panels) > MOST_PANELS:
+        sections.append(Section("More curves", f"{len(panels) - MOST_PANELS} more panels are left out. TensorBoard shows every run."))
+    return sections
+
+
+def points(label: str, members: list[Pool], samples: list[np.ndarray], shade: int | str) -> Line:
+    errors = [float(standard_error(each)) for each in samples]
+    return Line(label, [each.batch for each in members], [each.mean() for each in samples], errors, "points", shade)
+
+
+def by_batch(found: list[Pool], keys: list[str]) -> dict[str, list[Pool]]:
+    groups = grouped(sorted(found, key=lambda each: each.batch), [key for key in keys if key != "batch"])
+    return {label: members for label, members in groups.items() if len(members) > 1}
+
+
+def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
+    groups = by_batch([each for each in found if len(each.variance_ratios) > 1 and each.factor > 0], keys)
+    if not groups:
+        return []
+    chart = Chart("batch_variance", "Batch variance over one-sample variance", "batch size b", "measured ‖g − ∇F‖² / V")
+    slopes, predicted, agree = [], {}, True
+    for i, (label, members) in enumerate(groups.items()):
+        line = points(label or "measured", members, [each.variance_ratios for each in members], colour(i, len(groups)))
+        chart.lines.append(line)
+        slopes.append(float(log_slope(np.array(line.x), np.array(line.y))))
+        for each, mean, error in zip(members, line.y, line.error, strict=True):
+            predicted.setdefault(each.config["sampling"], {})[each.batch] = each.factor
+            agree &= abs(mean - each.factor) <= equality_margin(len(each.variance_ratios)) * error
+    for sampling, factors in predicted.items():
+        label = "1/b" if sampling == "iid" else "(n−b)/(b(n−1))"
+        chart.lines.insert(0, Line(label, *zip(*sorted(factors.items()), strict=True), kind="theory", colour=6))
+    spread = f" (from {min(slopes):.3f} to {max(slopes):.3f} over {len(slopes)} settings)" if len(slopes) > 1 else ""
+    chart.caption = f"Fitted slope {np.mean(slopes):.3f}{spread}.".replace("-", "−")
+    reason = chart.caption + (" Every point is within five standard errors of φ." if agree else " Some point is off φ: see each run's batch-var.")
+    finding = Finding("1/b law", CONSISTENT if agree else INCONCLUSIVE, reason, "E‖g − ∇F‖² / V = φ", link="batch-variance")
+    return [Section("The variance of a batch", charts=[chart], findings=[finding], name="batch-variance")]
+
+
+def floors(found: list[Pool], keys: list[str]) -> list[Section]:
+    groups = by_batch([each for each in found if len(each.floor_per_lr) and each.batch > 0], keys)
+    text = (
+        "An automatic step grows with the batch, which hides the 1/b in the floors, so each floor is divided "
+        "by its step. Only runs with a constant step that reached their floor are shown."
+    )
+    if not groups:
+        return [Section("Noise floors", f"{text} Fewer than two did: use schedule=constant, and more steps.", name="floors")]
+    chart = Chart("floor_per_lr", "Noise floor over step size", "batch size b", "floor / lr")
+    for i, (label, members) in enumerate(groups.items()):
+        chart.lines.append(points(label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups))))
+    first = chart.lines[0]
+    chart.caption = f"Fitted slope {log_slope(np.array(first.x), np.array(first.y)):.2f} ({first.label}).".replace(" -", " −")
+    chart.lines.append(guide(first.x, first.y, -1, below=1))
+    return [Section("Noise floors", text, [chart], name="floors")]
+
+
+def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
+    others = [key for key in keys if key != LR]
+    groups = grouped([each for each in found if each.status != "interrupted"], others)
+    chart = Chart("tuning", "Final suboptimality against the step size", LR, f"final {GAP}")
+    best, rows = [], []
+    for i, (label, members) in enumerate(groups.items()):
+        members.sort(key=lambda each: each.config[LR])
+        lr, (final, error) = [each.config[LR] for each in members], np.transpose([each.final for each in members])
+        chart.lines.append(Line(label or "measured", lr, final, error, colour=colour(i, len(groups))))
+        if np.isnan(final).all():
+            rows.append((np.inf, [label, "", "", "Every step size diverged: try smaller ones."]))
+            continue
+        at = int(np.nanargmin(final))
+        edge = {0: "smaller", len(lr) - 1: "larger"}.get(at)
+        note = f"On the grid's edge: try {edge} steps." if edge else ""
+        best.append(members[at])
+        rows.append((final[at], [label or "all", f"{lr[at]:.4g}", with_error(final[at], error[at]), note]))
+    table = [["Setting", "Best lr", f"Final {GAP}", ""], *(row for _, row in sorted(rows))]
+    charts = [chart, *overlays("tuned", "Each at its best step size", best, keys)] if best else []
+    return [Section("Each schedule at its best step size", charts=charts, table=table, name="tuning")]
+
+
+def listing(sweep: Sweep) -> Section:
+    rows = [["Run", "Status", "lr", f"Final {GAP}", "Ended", "Claims"]]
+    for row in sweep.table.to_dict("records"):
+        summary = sweep.runs[row["run"]].summary if row["run"] in sweep.runs else {}
+        counts = Counter(claim["verdict"] for claim in summary.get("claims", ()) if claim["verdict"] != "not_applicable")
+        rows.append([
+            row["run"],
+            row["status"],
+            shown(float(f"{summary['config']['schedule']['lr']:.4g}")) if summary else "",
+            with_error(row.get(GAP, np.nan), row.get(f"{GAP}_sem", np.nan)),
+            summary.get("facts", {}).get("phase", {}).get("value", "").replace("_", " "),
+            ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())),
+        ])  # fmt: skip
+    return Section("The runs", table=rows, name="runs", folded=len(rows) > 41)
+
+
+def sweep_sections(sweep: Sweep) -> list[Section]:
+    with np.errstate(all="ignore"):
+        found = pools(sweep)
+        keys, sections = list(found[0].values) if found else [], []
+        if LR in keys:
+            sections += tuning(found, keys)
+        if "batch" in keys:
+            sections += [*variance_law(found, keys), *floors(found, keys)]
+        return [*sections, *curves(found, keys), listing(sweep)]

@@ -1,0 +1,113 @@
+"""The charts of one run."""
+
+import re
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sgdstudy.report.charts import Chart, Line, draw, guide
+from sgdstudy.report.comparison import sweep_sections
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.sweep import Sweep
+from sgdstudy.theory import facts
+from sgdstudy.theory.checks import check
+from sgdstudy.theory.claims import Claim
+from sgdstudy.theory.statistics import log_slope
+
+STEP = "step τ"
+
+
+def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
+    steps, values = run.steps, run.steps[metric]
+    if metric.endswith("suboptimality"):
+        values = values.where(values > run.smallest_gap)
+    return Line(label, steps[x], values, steps.get(f"{metric}_sem"), colour=colour)
+
+
+def expected(run: Run, metric: str, label: str = "exact expectation", colour: int | str = 6) -> list[Line]:
+    """Ridge's exact curve, if the run has it."""
+    if (name := f"expected_{metric}") not in run.steps:
+        return []
+    values = run.steps[name]
+    return [Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)]
+
+
+def reference_slope(run: Run) -> float | None:
+    """On a strongly convex problem the last iterate follows its moving floor, which is proportional to η."""
+    schedule = run.config["schedule"]
+    power = {"sqrt": 0.5, "inverse": 1.0, "staged": 1.0, "poly": schedule.get("power")}.get(schedule["name"])
+    return -power if power and run.constants["mu"] and run.config["batch"] != "full" else None
+
+
+def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, slope: float | None) -> Chart:
+    late = (steps >= steps[-1] / 30) & (values > run.smallest_gap)
+    if slope and late.sum() > 1 and run.status != "diverged":
+        chart.lines.append(guide(steps[late], values[late], slope))
+    return chart
+
+
+def sequence_chart(run: Run, metric: str, title: str, y_label: str) -> Chart:
+    chart = Chart(metric, title, STEP, y_label, [measured(run, metric), *expected(run, metric)])
+    if run.status == "finished" and (fit := facts.slope(run, metric)):
+        interval = "" if np.isnan(fit.low) else f" (95% interval {fit.low:.2f} to {fit.high:.2f})"
+        chart.caption = f"Slope over the last decade of steps: {fit.value:.2f}{interval}.".replace("-", "−")
+    slope = -1.0 if metric.startswith("averaged") and run.constants["mu"] else reference_slope(run)
+    return with_slope(chart, run, run.checkpoints, run.per_seed(metric).mean(1), slope)
+
+
+def chart_name(claim: Claim) -> str | None:
+    """The chart that shows a claim."""
+    if (c := claim.comparison) is None or c.theory_label == "right side":
+        return None
+    return c.metric or re.sub(r"[^a-z]+", "_", c.label.lower()).strip("_") or claim.id
+
+
+def charts(run: Run, claims: list[Claim]) -> list[Chart]:
+    gap = "F − F*" if run.summary["problem"]["convex"] else "F − f_star"
+    second_moment = run.steps["grad_norm_sq"] + run.steps["batch_variance_theory"]
+    found = [
+        sequence_chart(run, "suboptimality", "Suboptimality", gap),
+        sequence_chart(run, "distance_sq", "Squared distance to the optimum", "‖θ − θ*‖²"),
+        sequence_chart(run, "grad_norm_sq", "Squared gradient norm", "‖∇F‖²"),
+        sequence_chart(run, "averaged_suboptimality", "Suboptimality of the averaged iterate", "F(mean θ) − F*"),
+        Chart("batch_variance", "Gradient variance", STEP, "variance", [
+            measured(run, "batch_variance", "batch: measured ‖g − ∇F‖²"),
+            Line("batch: predicted φV", run.steps["step"], run.steps["batch_variance_theory"], kind="theory", colour=6),
+            measured(run, "variance", "one sample: V", 1),
+        ]),
+        Chart("batch_grad_norm_sq", "Second moment of the batch gradient", STEP, "‖g‖²", [
+            measured(run, "batch_grad_norm_sq"),
+            Line("‖∇F‖² + φV", run.steps["step"], second_moment, kind="theory", colour=6),
+        ]),
+        Chart("noise_scale", "Noise scale beside the batch size", STEP, "samples", [
+            measured(run, "noise_scale", "V/‖∇F‖²"), measured(run, "batch", "batch size", 1),
+        ]),
+        Chart("heldout_loss", "Training and held-out loss", STEP, "loss", [
+            measured(run, "heldout_loss", "held-out, without the penalty", 1), measured(run, "loss", "training"),
+        ]),
+        Chart("heldout_accuracy", "Held-out accuracy", STEP, "accuracy", [measured(run, "heldout_accuracy")], log_y=False),
+    ]  # fmt: skip
+    by_name = {chart.name: chart for chart in found if np.isfinite(chart.lines[0].y[1:]).any()}
+    for claim in claims:
+        if (c := claim.comparison) is None or c.theory_label != "bound" or not (name := chart_name(claim)):
+            continue
+        if name not in by_name:
+            by_name[name] = Chart(name, c.label[0].upper() + c.label[1:], "steps T", c.label, [Line("measured", c.steps, c.mean, c.error)])
+            late = np.flatnonzero(c.steps >= c.steps[-1] / 10)
+            if len(late) > 1 and (c.theory[late] > 0).all() and (c.mean[late] > 0).all():
+                slope = round(2 * float(log_slope(c.steps[late], c.mean[late]))) / 2
+                with_slope(by_name[name], run, c.steps, c.mean, slope)
+        lines = by_name[name].lines
+        bounds = sum(line.label.startswith("bound") for line in lines)
+        shown = np.where(c.theory > run.smallest_gap, c.theory, np.nan)
+        lines.append(Line(f"bound {claim.id}", c.steps, shown, kind="theory", colour=1 + bounds % 5))
+    return list(by_name.values())
+
+
+def plot(result: Run | Sweep) -> dict[str, Figure]:
+    """The figures of a run's or a sweep's report, by name. In a notebook each shows itself."""
+    if isinstance(result, Sweep):
+        found = [chart for section in sweep_sections(result) for chart in section.charts]
+    else:
+        found = charts(result, check(result))
+    return {chart.name: draw(chart) for chart in found}

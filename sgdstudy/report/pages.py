@@ -1,0 +1,69 @@
+"""report.html for a run and for a sweep."""
+
+from collections import defaultdict
+
+from sgdstudy.errors import InputError
+from sgdstudy.report import wording
+from sgdstudy.report.comparison import sweep_sections
+from sgdstudy.report.figures import chart_name, charts
+from sgdstudy.report.layout import Finding, Section, write_page
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.sweep import Sweep
+from sgdstudy.theory.checks import check
+from sgdstudy.theory.claims import Claim
+from sgdstudy.theory.statistics import CONSISTENT, NOT_APPLICABLE, VIOLATED, overall
+
+OTHERS = "single-steps"
+
+
+def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, bytes]:
+    """Returns the figures as PNG, by name."""
+    if run.folder is None or len(run.steps) < 1:
+        raise InputError(f"The run in {run.folder} has saved no rows yet. Let it run further, then try again.")
+    claims = claims or check(run)
+    sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)}
+    sections[OTHERS] = Section("Single steps, the schedule and hitting times", name=OTHERS)
+    findings = []
+    for claim in sorted(claims, key=lambda claim: claim.verdict != VIOLATED):
+        findings.append(Finding(claim.id, claim.verdict, claim.reason, claim.statement, claim.assumes, claim.ratio))
+        if claim.verdict != NOT_APPLICABLE:
+            section = sections.get(chart_name(claim) or OTHERS, sections[OTHERS])
+            findings[-1].link = section.name
+            section.findings.append(findings[-1])
+    facts = wording.facts(run)
+    return write_page(
+        run.folder,
+        wording.headline(run),
+        [section for section in sections.values() if section.charts or section.findings],
+        findings=findings,
+        rows=[*wording.setting(run), *wording.results(run), *facts],
+        alerts=[f"{title}: {text}" for title, text in facts[:2] if run.status == "diverged"],
+        command=run.summary["command"],
+    )
+
+
+def write_sweep_report(sweep: Sweep) -> None:
+    verdicts = defaultdict(list)
+    for name, run in sweep.runs.items():
+        for claim in run.summary["claims"]:
+            if claim["verdict"] != NOT_APPLICABLE:
+                verdicts[claim["verdict"]].append((name, claim["id"]))
+    findings = []
+    if verdicts:
+        tally = ", ".join(f"{len(found):,} {verdict}" for verdict, found in sorted(verdicts.items()))
+        verdict = VIOLATED if VIOLATED in verdicts else CONSISTENT if CONSISTENT in verdicts else overall([*verdicts])
+        findings = [Finding("each run's claims", verdict, f"{tally}. runs.csv has them by run.", link="runs")]
+    sections = sweep_sections(sweep)
+    alerts = [f"{name} failed: {message}" for name, message in sweep.failures.items()]
+    alerts += [f"{name} violates {claim}." for name, claim in verdicts.get(VIOLATED, [])[:20]]
+    if unfinished := len(sweep.waiting) + sum(run.status == "interrupted" for run in sweep.runs.values()):
+        alerts.append(f"Not finished: {wording.counted(unfinished, 'run')}.")
+    over = f" over {', '.join(sweep.swept)}" if sweep.swept else ""
+    write_page(
+        sweep.folder,
+        f"A sweep of {wording.counted(len(sweep.table), 'run')}{over}",
+        sections,
+        findings=[*(finding for section in sections for finding in section.findings), *findings],
+        alerts=alerts,
+        command=sweep.command,
+    )

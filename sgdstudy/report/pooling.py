@@ -1,0 +1,94 @@
+"""A sweep's runs, pooled over `seed` and cut down to what its charts need."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sgdstudy.runs.run import Run, flatten
+from sgdstudy.runs.sweep import Sweep
+from sgdstudy.sampling import Sampler
+from sgdstudy.theory.statistics import standard_error
+
+
+@dataclass
+class Pool:
+    """The runs that share every swept value but `seed`. The gap is held at their common checkpoints."""
+
+    values: dict[str, Any]
+    config: dict[str, Any]
+    status: str
+    steps: np.ndarray
+    samples: np.ndarray
+    gaps: np.ndarray  # [checkpoints, all the runs' seeds]
+    batch: float  # NaN if it changes, or is the full batch.
+    factor: float
+    variance_ratios: np.ndarray  # batch_variance / variance at each measured step.
+    floor_per_lr: np.ndarray  # For each seed, if a constant step reached its floor.
+
+    @property
+    def final(self) -> tuple[float, float]:
+        """The last gap and its error. A run that did not finish has none."""
+        if self.status != "finished":
+            return np.nan, np.nan
+        return float(self.gaps[-1].mean()), float(standard_error(self.gaps[-1]))
+
+    def label(self, keys: Iterable[str]) -> str:
+        return ", ".join(f"{key}={shown(self.values[key])}" for key in keys)
+
+
+def shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
+    statuses = [run.status for run in runs]
+    status = next(each for each in ("diverged", "finished", "interrupted") if each in statuses)
+    runs = [run for run in runs if status == "interrupted" or run.status != "interrupted"]
+    first, count = runs[0], min(len(run.checkpoints) for run in runs)
+    steps = np.array(sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int)
+    gaps = np.hstack([run.per_seed("suboptimality")[np.searchsorted(run.checkpoints, steps)] for run in runs])
+    lr, batch = (first.steps[name].dropna().to_numpy() for name in ("lr", "batch"))
+    fixed = first.config["batch"] != "full" and np.ptp(batch) == 0
+    ratios = np.concatenate([(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs])
+    at_floor = np.ptp(lr) == 0 and all(run.summary.get("facts", {}).get("phase", {}).get("value") == "floor" for run in runs)
+    independent = first.config["sampling"] != "shuffle" and first.config["optimizer"]["name"] != "svrg"
+    return Pool(
+        values,
+        flatten(first.config),
+        status,
+        steps,
+        first.steps["samples"].to_numpy()[steps],
+        np.maximum(gaps, first.smallest_gap),
+        batch[0] if fixed else np.nan,
+        Sampler(first.summary["data"]["n"], first.config["sampling"]).factor(batch[0]),
+        ratios[np.isfinite(ratios) & fixed & independent & (status != "diverged")],
+        gaps[steps >= 0.75 * steps[-1]].mean(0) / lr[0] if at_floor else np.empty(0),
+    )
+
+
+def pools(sweep: Sweep) -> list[Pool]:
+    keys = [key for key in sweep.swept if key != "seed"]
+    members = defaultdict(list)
+    for name, run in sweep.runs.items():
+        config, typed = flatten(run.config), sweep.choices.get(name, {})
+        members[tuple(as_number(typed.get(key, config.get(key))) for key in keys)].append(run)
+    needed = "suboptimality", "variance", "batch_variance", "lr", "batch"
+    return [pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs]) for values, runs in members.items()]
+
+
+def as_number(value: Any) -> float | str:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return str(value)
+
+
+def grouped(found: Iterable[Pool], keys: list[str]) -> dict[str, list[Pool]]:
+    """By the values of `keys`, under their label."""
+    groups = defaultdict(list)
+    for each in found:
+        groups[each.label(keys)].append(each)
+    return groups

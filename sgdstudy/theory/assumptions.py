@@ -1,0 +1,87 @@
+"""What a claim may assume. Each has a short label, and says why a run breaks it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sgdstudy.theory.evidence import Evidence
+
+SLACK = 1 + 1e-12  # An automatic step sits exactly on its limit.
+
+
+@dataclass(frozen=True)
+class Assumption:
+    label: str
+    holds: Callable[[Evidence], object]
+    why_not: str | Callable[[Evidence], str]
+    measured: bool = False  # Whether its constant is measured on the run, and holds only that far.
+
+    def failure(self, evidence: Evidence) -> str | None:
+        if self.holds(evidence):
+            return None
+        return self.why_not if isinstance(self.why_not, str) else self.why_not(evidence)
+
+
+def step_at_most(label: str, limit: Callable[[Evidence], float], strict: bool = False) -> Assumption:
+    return Assumption(
+        f"η {'<' if strict else '≤'} {label}",
+        lambda e: e.eta.max() < limit(e) if strict else e.eta.max() <= limit(e) * SLACK,
+        lambda e: f"It covers steps up to {label} = {limit(e):.4g}, and the run takes {e.eta.max():.4g}.",
+    )
+
+
+def stays_bounded(label: str) -> Assumption:
+    return Assumption(label, lambda e: e.run.status != "diverged", f"The run diverged, so {label} fails.", measured=True)
+
+
+def power_between(label: str, low: float, high: float) -> Assumption:
+    return Assumption(
+        label, lambda e: e.power is not None and low <= e.power <= high, f"The schedule is not {label}."
+    )
+
+
+PLAIN_SGD = Assumption(
+    "plain SGD",
+    lambda e: e.config["optimizer"]["name"] == "sgd" and not {"gradient_clip_val", "precision"} & {*e.config.get("trainer", {})},
+    lambda e: "It is about plain SGD, and the run uses "
+    + (e.config["optimizer"]["name"] if e.config["optimizer"]["name"] != "sgd" else "clipping or another precision")
+    + ".",
+)
+INDEPENDENT = Assumption(
+    "independent batches",
+    lambda e: e.config["sampling"] != "shuffle" or e.deterministic,
+    "Shuffling makes a batch depend on the earlier ones of its epoch.",
+)
+MOVES = Assumption("η_0 > 0", lambda e: e.c > 0 and len(e.t), "The run has no update to check.")
+ALWAYS = (PLAIN_SGD, INDEPENDENT, MOVES)
+
+SMOOTH = Assumption(
+    "F is L-smooth",
+    lambda e: e.run.summary["problem"]["smooth"],
+    "The network has layers that are not known to be smooth, such as ReLU or max pooling.",
+)
+CONVEX = Assumption("each f_i is convex", lambda e: e.convex, "The problem is not convex.")
+MINIMISER = Assumption("θ* exists", lambda e: e.d_0 is not None, "F has no minimiser.")
+CVX = (CONVEX, MINIMISER)
+STRONGLY = (*CVX, Assumption("F is μ-strongly convex", lambda e: e.mu > 0, "F is not strongly convex: μ = 0."))
+G, V, D = map(stays_bounded, ("E‖g_k‖² ≤ G²", "φV ≤ σ²", "d_k ≤ D²"))
+
+CONSTANT = power_between("constant", 0, 0)
+HARMONIC = power_between("c/(τ+1)", 1, 1)
+ROOT = power_between("c/√(τ+1)", 0.5, 0.5)
+POLYNOMIAL = power_between("c/(τ+1)^p", 0, np.inf)
+OFFSET = Assumption("β/(γ+τ)", lambda e: e.gamma is not None, "The schedule is not β/(γ+τ).")
+NOT_RISING = Assumption(
+    "η never rises", lambda e: (np.diff(e.eta) <= 0).all() and e.eta[-1] > 0, "The step rises, or reaches 0."
+)
+CONTRACTS = step_at_most("1/(2μ)", lambda e: 1 / (2 * e.mu))
+HALF_L_B = step_at_most("1/(2L_b)", lambda e: 1 / (2 * e.L_b))
+
+
+def rate_above(label: str, factor: float) -> Assumption:
+    return Assumption(
+        f"{label} > 1",
+        lambda e: factor * e.mu * e.beta > 1,
+        lambda e: f"It needs {label} > 1, and the run has {factor * e.mu * e.beta:.3g}.",
+    )

@@ -1,0 +1,107 @@
+"""Check a run against every claim. A passed test means "not contradicted", so each has a ratio too."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sgdstudy.theory import assumptions
+from sgdstudy.theory.assumptions import Assumption
+from sgdstudy.theory.bounds import BOUNDS, Bound
+from sgdstudy.theory.evidence import Evidence
+from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, log_spaced, one_sided_margin, standard_error
+from sgdstudy.theory.steps import INEQUALITIES, Inequality
+
+TESTED_STEPS = 20
+
+
+@dataclass
+class Comparison:
+    """A quantity's seed mean and standard error, beside what the theory says of it."""
+
+    label: str
+    steps: np.ndarray
+    mean: np.ndarray
+    error: np.ndarray
+    theory: np.ndarray
+    metric: str | None = None
+    theory_label: str = "bound"
+
+
+@dataclass
+class Claim:
+    id: str
+    statement: str
+    assumes: list[str]
+    verdict: str = NOT_APPLICABLE
+    reason: str = ""
+    ratio: float | None = None  # Of measurement to theory. For a bound, the largest over the tested steps.
+    numbers: dict[str, Any] = field(default_factory=dict)
+    comparison: Comparison | None = None
+
+    def decide(self, verdict: str, reason: str) -> "Claim":
+        self.verdict, self.reason = verdict, reason
+        return self
+
+    def record(self) -> dict[str, Any]:
+        """As summary.json holds it."""
+        names = ("id", "verdict", "reason", "ratio", "statement", "assumes")
+        return {name: getattr(self, name) for name in names} | self.numbers
+
+
+def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evidence) -> Claim:
+    """A claim whose `reason` is empty if all its assumptions hold."""
+    needs = (*assumptions.ALWAYS, *needs)
+    claim = Claim(name, statement, [each.label for each in needs if each not in assumptions.ALWAYS])
+    claim.reason = next((reason for each in needs if (reason := each.failure(evidence))), "")
+    if any(each.measured for each in needs) or not evidence.convex:
+        claim.numbers["constants"] = "measured"
+    return claim
+
+
+def compare(claim: Bound | Inequality, e: Evidence) -> Comparison:
+    if isinstance(claim, Bound):
+        samples, quantity = claim.quantity.per_seed(e), claim.quantity
+        return Comparison(quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e), quantity.metric)
+    steps, left, right = claim.sides(e)
+    if not claim.certain:  # The two sides move together, so the error is that of their difference.
+        return Comparison("left side", steps, left.mean(1), standard_error(left - right), right.mean(1), None, "right side")
+    worst = np.arange(len(steps)), np.argmax(left - right, axis=1)
+    return Comparison("left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst], None, "right side")
+
+
+def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Claim:
+    """Violated only where mean − t·error still exceeds the bound, and by more than rounding."""
+    c, rounding = comparison, 1e-9 if e.config["dtype"] == "float64" else 1e-4
+    floor = 4 * e.run.smallest_gap + (rounding**1.5 if e.convex else rounding) * abs(e.column("loss")[0])
+    if c.metric == "distance_sq":
+        floor /= e.mu
+    usable = np.flatnonzero(np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor))
+    if not len(usable):
+        unmeasured = not len(c.steps) or np.isnan(c.mean).all()
+        why = "It needs exact metrics at more steps: set measure.every=1." if unmeasured else "Both sides are below rounding."
+        return claim.decide(INCONCLUSIVE, why)
+    at = usable[log_spaced(c.steps[usable], TESTED_STEPS)]
+    mean, limit, error = c.mean[at], c.theory[at], np.zeros(len(at)) if e.deterministic else c.error[at]
+    claim.comparison, claim.ratio = c, float(np.max(mean / np.maximum(limit, floor)))
+    claim.numbers["final_ratio"] = float(mean[-1] / max(limit[-1], floor))
+    if np.isnan(error).any():
+        return claim.decide(INCONCLUSIVE, "One seed cannot test a claim about expectations. Use more.")
+    above = mean - one_sided_margin(e.config["seeds"], tests) * error > limit * (1 + rounding) + floor
+    if not above.any():
+        return claim.decide(CONSISTENT, f"Not above the bound, beyond noise, at any of {len(at)} steps.")
+    first = np.flatnonzero(above)[0]
+    found = f"At step {c.steps[at][first]:,} the measurement is {mean[first]:.4g} and the bound {limit[first]:.4g}."
+    if not e.convex:
+        return claim.decide(INCONCLUSIVE, f"{found} But L and F* are only estimates here.")
+    return claim.decide(VIOLATED, found)
+
+
+def check_bounds(e: Evidence) -> list[Claim]:
+    every: list[Bound | Inequality] = [*BOUNDS, *INEQUALITIES]
+    claims = [opened(each.id, each.statement, each.assumptions, e) for each in every]
+    applicable = [(claim, each) for claim, each in zip(claims, every, strict=True) if not claim.reason]
+    for claim, each in applicable:
+        judge(claim, compare(each, e), e, TESTED_STEPS * len(applicable))
+    return claims

@@ -1,0 +1,67 @@
+"""How seeds are turned into verdicts and slopes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, stdtrit
+
+CONSISTENT, VIOLATED, INCONCLUSIVE, NOT_APPLICABLE = VERDICTS = ("consistent", "violated", "inconclusive", "not_applicable")
+ALPHA = 0.01  # The chance that any one-sided test of a correct run fails.
+EQUALITY_ERRORS = 5  # Squared errors are skewed, so a test of equality allows this many standard errors.
+RESAMPLES = 1000
+
+
+class Slope(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def standard_error(samples: np.ndarray) -> np.ndarray:
+    """Of the mean over the last axis. NaN for a single sample."""
+    count = samples.shape[-1]
+    return samples.std(-1, ddof=1) / np.sqrt(count) if count > 1 else np.full(samples.shape[:-1], np.nan)
+
+
+def one_sided_margin(seeds: int, tests: int) -> float:
+    """t_{S−1, 1−α/J}: the standard errors by which a mean must pass its bound, in one of J tests."""
+    return float(-stdtrit(max(seeds - 1, 1), ALPHA / max(tests, 1)))
+
+
+def equality_margin(samples: int) -> float:
+    """The t value that is as rare as EQUALITY_ERRORS normal standard errors."""
+    return float(-stdtrit(max(samples - 1, 1), ndtr(-EQUALITY_ERRORS)))
+
+
+def log_spaced(steps: np.ndarray, count: int) -> np.ndarray:
+    """The positions of at most `count` of the increasing positive `steps`, evenly spread on a log scale."""
+    if len(steps) <= count:
+        return np.arange(len(steps))
+    targets = np.linspace(np.log(steps[0]), np.log(steps[-1]), count)
+    return np.unique(abs(np.log(steps)[:, None] - targets).argmin(0))
+
+
+def log_slope(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The least-squares slope of ln y on ln x. y may have further axes after the first."""
+    centred = np.log(x) - np.log(x).mean()
+    return centred @ np.log(y) / (centred @ centred)
+
+
+def fit_slope(x: np.ndarray, samples: np.ndarray) -> Slope:
+    """The slope of the log of the seed mean, and its 95% interval from resampling whole seeds.
+
+    `samples` is [points, seeds]. Points of one seed are correlated, so regression's own interval is too narrow.
+    """
+    seeds, value = samples.shape[1], float(log_slope(x, samples.mean(1)))
+    if seeds < 2:
+        return Slope(value, np.nan, np.nan)
+    counts = np.zeros((seeds, RESAMPLES))
+    np.add.at(counts, (np.random.default_rng(0).integers(seeds, size=counts.shape), np.arange(RESAMPLES)), 1)
+    with np.errstate(all="ignore"):
+        low, high = np.percentile(log_slope(x, np.einsum("ps,sr->pr", samples, counts)), [2.5, 97.5])
+    return Slope(value, float(low), float(high))
+
+
+def overall(verdicts: list[str]) -> str:
+    """The verdict of a whole from those of its parts."""
+    return next((each for each in (VIOLATED, INCONCLUSIVE, CONSISTENT) if each in verdicts), NOT_APPLICABLE)
