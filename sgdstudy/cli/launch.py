@@ -4,8 +4,10 @@ import os
 import re
 import secrets
 import shlex
+import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +44,30 @@ def path_override(key: str, path: Path | str) -> str:
     return f"{key}={path if plain else QuotedString(str(path), Quote.double).with_quotes()}"
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> list[Path]:
+    """Returns the folders that are new, the innermost first."""
     try:
+        made = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)
+        return made
     except OSError as error:
         raise InputError(
             f"Cannot make the folder {folder}: {error.strerror}. Choose another with hydra.run.dir=DIR, "
             "or for a sweep hydra.sweep.dir=DIR."
         ) from error
+
+
+def remove_unused(made: list[Path]) -> None:
+    """After bad input, take back the new folders, unless they hold a result or another process is there."""
+    if made and any(made[0].iterdir()):
+        from sgdstudy.runs import folder as files
+
+        with suppress(InputError, OSError), files.claim(made[0]):
+            if not any(files.has_rows(table.parent) for table in made[0].rglob("steps.parquet")):
+                shutil.rmtree(made[0])
+    for each in made:
+        with suppress(OSError):
+            each.rmdir()
 
 
 def program() -> list[str]:

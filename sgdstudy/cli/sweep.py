@@ -13,7 +13,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgdstudy.cli.launch import Command, make_folder, path_override, program, select
+from sgdstudy.cli.launch import Command, make_folder, path_override, program, remove_unused, select
 from sgdstudy.cli.launch_job import stop, train_job
 from sgdstudy.cli.sweep_grid import Grid, make_grid
 from sgdstudy.cli.sweep_places import STOPPED, Died, Place, choose_place
@@ -126,7 +126,7 @@ def run_sweep(command: Command) -> int:
 
     if (folder / files.SUMMARY).exists():
         raise InputError(f"{folder} holds a single run, and a sweep needs its own folder. Choose another.")
-    make_folder(folder)
+    made = make_folder(folder)
     resume = command.resuming("hydra.sweep.dir", folder)
     try:
         with files.claim(folder):
@@ -141,5 +141,8 @@ def run_sweep(command: Command) -> int:
     except KeyboardInterrupt:
         print(f"Stopped. To resume:\n{resume}", file=sys.stderr)
         return stop.status
+    except InputError:
+        remove_unused(made)
+        raise
     print(f"To run what is missing:\n{resume}", file=sys.stderr)
     return 1

@@ -69,6 +69,8 @@ class Workers(Place):
         config.hydra.launcher.n_jobs = self.workers
 
     def launch(self, launcher: Any, jobs: list[list[str]]) -> list[str | None]:
+        from joblib.externals.loky import get_reusable_executor
+
         try:
             return super().launch(launcher, jobs)
         except BrokenProcessPool:
@@ -79,7 +81,8 @@ class Workers(Place):
                 file=sys.stderr,
             )
             return [STOPPED] * len(jobs)
-        finally:
+        finally:  # joblib would keep its idle workers, and their GPU memory, while the report is drawn.
+            get_reusable_executor(reuse=True).shutdown(kill_workers=True)
             shutil.rmtree(self.folder / ".seats", ignore_errors=True)
 
     def enter(self) -> None:
@@ -149,7 +152,7 @@ class Slurm(Place):
             except UncompletedJobError:
                 return Died(f"Slurm job {job_id} ended as {job.state}. Its log is {job.paths.stdout}.")
 
-        print(f"Waiting for Slurm. The jobs' logs go to {pattern.parent}.", flush=True)
+        print(f"Submitting to Slurm, and waiting. The jobs' logs go to {pattern.parent}.", flush=True)
         try:
             with stop.interruptible():
                 try:
@@ -157,8 +160,8 @@ class Slurm(Place):
                 except (FailedJobError, FailedSubmissionError, UncompletedJobError) as error:
                     if not submitted():
                         raise InputError(
-                            f"Slurm refused the jobs: {' '.join(str(error).split())} Check cluster.partition, "
-                            "cluster.account, cluster.gpus, cluster.cpus and cluster.memory against `sinfo`."
+                            f"Slurm refused the jobs: {' '.join(str(error).split())} "
+                            "Check cluster.partition, .account, .gpus, .cpus and .memory against `sinfo`."
                         ) from None
                 # Hydra gives up at the first job that dies, while the others still run.
                 return [error_of(job_id) for job_id in submitted()]

@@ -1,9 +1,7 @@
 """`sgdstudy-train`: one run, or with -m a sweep."""
 
 import os
-import shutil
 import sys
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,23 +12,10 @@ from hydra.core.utils import JobStatus, run_job
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgdstudy.cli.launch import CONFIGS, Command, make_folder, select
+from sgdstudy.cli.launch import CONFIGS, Command, make_folder, remove_unused, select
 from sgdstudy.cli.launch_job import stop, train_job
 from sgdstudy.cli.sweep import run_sweep
 from sgdstudy.errors import InputError, Interrupted
-
-
-def remove_unused(folder: Path, made: list[Path]) -> None:
-    """Take back the folders that this command made, unless there is a result in them."""
-    if folder in made and (folder / "steps.parquet").exists():
-        from sgdstudy.runs import folder as files
-
-        with suppress(InputError), files.claim(folder):
-            if not files.has_rows(folder):
-                shutil.rmtree(folder)
-    for each in made:
-        with suppress(OSError):
-            each.rmdir()
 
 
 def launch_alone(command: Command, config: DictConfig) -> Any:
@@ -48,10 +33,9 @@ def launch_alone(command: Command, config: DictConfig) -> Any:
 def run_alone(command: Command, config: DictConfig) -> int:
     folder = Path(str(select(config, "hydra.run.dir")))
     config.hydra.run.dir = str(folder)  # DDP's other processes are sent here.
-    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    made = make_folder(folder)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # DDP runs this command again for each device.
     try:
-        make_folder(folder)
         with stop.interruptible():
             run = launch_alone(command, config)
     except KeyboardInterrupt as error:
@@ -61,7 +45,7 @@ def run_alone(command: Command, config: DictConfig) -> int:
         if run is None or run.status == "interrupted":
             return stopped(command, folder, run and len(run.steps))
     except InputError:
-        remove_unused(folder, made)
+        remove_unused(made)
         raise
     if not speaks:
         return 0

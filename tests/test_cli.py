@@ -1,0 +1,123 @@
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hydra.core.config_store import ConfigStore
+from test_cli_helpers import BLOCKS, SCRIPT, SMALL, assert_same_tables, command, with_callback
+
+import sgdstudy
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bacth=8", "bacth is not a key. Did you mean batch?"),
+        ("-m bacth=1,8", "Did you mean batch?"),
+        ("lr=0.1", "Did you mean schedule.lr?"),
+        ("shedule=sqrt", "Did you mean schedule?"),
+        ("schedule=sqr", "Did you mean sqrt? Choose one of: constant,"),
+        ("-m schedule=poly,sqrt schedule.power=1", "It needs schedule=poly."),
+        ("cluster.partition=gpu", "It needs cluster=slurm."),
+        ("data=_common", "data=_common is not known. Choose one of: breast_cancer,"),
+        ("--batch=8", "without dashes, as batch=8."),
+        ("batch 8", "'batch' is not a setting"),
+        ("data.path=a(b).csv", "two pairs of quotes"),
+        ("batch=1,8", "Add -m"),
+        ("problem=network", "problem.module._target_ has no value"),
+        ("report=maybe", "auto, true, false"),
+        ("batch=0", "batch=0 is not allowed"),
+        ("data=file data.path=absent.csv hydra.run.dir=a/b/c", "absent.csv"),
+        ("problem=ridge loop=plain +trainer.nonsense=1", "Lightning refuses"),
+        ("hydra.run.dir=/dev/null/run", "Cannot make the folder"),
+        ("-m batch=8,8", "2 runs would share the folder batch=8"),
+        ("-m loop=plain trainer=default,ddp", "not possible in a sweep"),
+        ("-m cluster=local,slurm", "cluster cannot be swept"),
+        ("cluster=local device=cpu cluster.workers=0", "cluster.workers=0 is not allowed"),
+        ("cluster=slurm cluster.time=soon", "cluster.time='soon' is not allowed"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(arguments, message, capsys):
+    assert message in command(*arguments.split())
+    assert capsys.readouterr() == ("", "")
+    assert not list(Path().iterdir())
+
+
+def test_a_missing_launcher_or_sbatch_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "needs sbatch" in command("-m", "batch=1,8", "cluster=slurm")
+    monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["launcher"], "joblib.yaml")
+    assert "pip install hydra-joblib-launcher" in command("-m", "batch=1,8", "cluster=local")
+
+
+@pytest.mark.parametrize(("argument", "status"), [("--help", 0), ("bacth=8", 1)])
+def test_help_and_a_misspelt_key_import_nothing_heavy(argument, status):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", SCRIPT, argument], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported and not imported & {"torch", "numpy", "pandas"}
+    assert done.returncode == status and "Traceback" not in done.stderr
+    assert ("data: breast_cancer, " in done.stdout) == (argument == "--help")
+
+
+def test_the_command_in_the_summary_repeats_the_run():
+    Path("my configs/schedule").mkdir(parents=True)
+    Path("my configs/schedule/mine.yaml").write_text(
+        "_target_: sgdstudy.schedules.Staged\nlr: 0.01\nstages: auto"
+    )
+    arguments = [*SMALL, "schedule=mine", "schedule.stages=[10, 20]", "report=false", "-cd", "my configs"]
+    assert command(*arguments) == 0
+    (first,) = Path("outputs").iterdir()
+    assert first.name.startswith("ridge-diabetes-mine-b64-")
+    python, script, *again = shlex.split(sgdstudy.load(first).summary["command"])
+    assert (python, script) == ("python", SCRIPT) and command(*again) == 0
+    (second,) = set(Path("outputs").iterdir()) - {first}
+    assert_same_tables(second, sgdstudy.load(first))
+
+
+def test_a_diverged_run_is_a_result(capsys):
+    assert command(*SMALL, "schedule.lr=1000", "report=false") == 0
+    assert "diverged" in capsys.readouterr().out
+
+
+def test_a_stopped_run_prints_the_command_that_resumes_it(capsys):
+    stopper = with_callback("Signal", numbers="[2]")
+    assert command(*BLOCKS, "report=false", 'hydra.run.dir="a b/${now:%f}"', *stopper) == 128 + signal.SIGINT
+    said, resume = capsys.readouterr().err.splitlines()
+    assert said == "Stopped at step 1,024. To resume:" and resume.startswith(f"python {SCRIPT} ")
+    assert command(*(word for word in shlex.split(resume)[2:] if word not in stopper)) == 0
+    assert [sgdstudy.load(folder).status for folder in Path("a b").iterdir()] == ["finished"]
+
+
+def test_slurm_variables_and_stray_checkpoints_are_ignored(monkeypatch):
+    for name, value in {"NTASKS": 4, "JOB_ID": 1, "JOB_NAME": "x", "PROCID": 0, "NNODES": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    Path("run").mkdir()
+    for folder in (Path(), Path("run")):
+        (folder / "hpc_ckpt_1.ckpt").write_text("not ours")
+    assert command(*SMALL, "report=false", "hydra.run.dir=run") == 0
+    assert len(sgdstudy.load("run").steps) == 61
+
+
+def test_ddp_alone_makes_one_run_with_the_numbers_of_one_device():
+    arguments = [*SMALL, "seeds=1", "loop=plain", "report=false"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
+    ddp = [sys.executable, SCRIPT, *arguments, "trainer=ddp"]
+    done = subprocess.run(ddp, capture_output=True, text=True, timeout=300, env=environment)
+    assert done.returncode == 0 and done.stdout.count("finished") == 1, done.stderr
+    (folder,) = Path("outputs").iterdir()
+    assert command(*arguments, "hydra.run.dir=one") == 0
+    names = ["batch", "batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality"]
+    np.testing.assert_allclose(
+        sgdstudy.load(folder).steps[names], sgdstudy.load("one").steps[names], rtol=1e-9
+    )
