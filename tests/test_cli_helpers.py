@@ -124,8 +124,9 @@ class Witness(Blocks):
             return
         start = trainer.lightning_module.start
         seen = {"start": start, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "threads": self.threads}
+        seen["job"] = "_".join(os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK"))
         with open(self.folder / "witness", "a") as file:
-            print(json.dumps(seen | {"pid": os.getpid(), "job": os.environ.get("SLURM_JOB_ID")}), file=file)
+            print(json.dumps(seen), file=file)
         if self.hold and not start:
             wait_for(lambda: any(getattr(callback, "received", None) for callback in trainer.callbacks))
 

@@ -17,7 +17,7 @@ LONGEST_NAME = 120
 
 @dataclass
 class Grid:
-    config: DictConfig  # The first run's, which stands for the sweep.
+    config: DictConfig  # One run's, which stands for the sweep.
     jobs: list[list[str]]  # Each run's overrides.
     choices: dict[str, dict[str, str]]  # Each run's swept values, under its folder's name.
 
@@ -77,14 +77,13 @@ def make_grid(command: Command) -> Grid:
     defaults = [run_name(choice) for choice in choices]
     OmegaConf.register_new_resolver("run_name", lambda number: defaults[number], replace=True)
     OmegaConf.register_new_resolver("swept_keys", lambda: "-".join(choices[0]), replace=True)
-    names, configs = [], []
+    names = []
     for number, job in enumerate(jobs):
         config = command.compose([*own, *job])
         require_one_device(config)
         config.hydra.job.num = config.hydra.job.id = number
         names.append(str(select(config, "hydra.sweep.subdir")))
-        configs = configs or [config]
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} runs would share the folder {name}. Give each value once.")
-    return Grid(configs[0], jobs, dict(zip(names, choices, strict=True)))
+    return Grid(config, jobs, dict(zip(names, choices, strict=True)))
