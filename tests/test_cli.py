@@ -1,16 +1,28 @@
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hydra.core.config_store import ConfigStore
-from test_cli_helpers import BLOCKS, SCRIPT, SMALL, assert_same_tables, command, with_callback
+from test_cli_helpers import (
+    BLOCKS,
+    SCRIPT,
+    SMALL,
+    assert_same_tables,
+    command,
+    start,
+    status_of,
+    with_callback,
+)
 
 import sgdstudy
+from sgdstudy.compiled import compiled
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +35,7 @@ def here(tmp_path, monkeypatch):
     [
         ("bacth=8", "bacth is not a key. Did you mean batch?"),
         ("-m bacth=1,8", "Did you mean batch?"),
+        ("experiment=convex", "experiment is not a key"),
         ("lr=0.1", "Did you mean schedule.lr?"),
         ("shedule=sqrt", "Did you mean schedule?"),
         ("schedule=sqr", "Did you mean sqrt? Choose one of: constant,"),
@@ -109,15 +122,43 @@ def test_slurm_variables_and_stray_checkpoints_are_ignored(monkeypatch):
     assert len(sgdstudy.load("run").steps) == 61
 
 
-def test_ddp_alone_makes_one_run_with_the_numbers_of_one_device():
+def test_ddp_alone_makes_one_run_with_the_numbers_of_one_device(tmp_path):
     arguments = [*SMALL, "seeds=1", "loop=plain", "report=false"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
-    ddp = [sys.executable, SCRIPT, *arguments, "trainer=ddp"]
-    done = subprocess.run(ddp, capture_output=True, text=True, timeout=300, env=environment)
-    assert done.returncode == 0 and done.stdout.count("finished") == 1, done.stderr
+    status = status_of(start(tmp_path / "log", *arguments, "trainer=ddp", GLOO_SOCKET_IFNAME="lo"))
+    printed = (tmp_path / "log").read_text()
+    assert status == 0 and printed.count("finished") == 1, printed
     (folder,) = Path("outputs").iterdir()
     assert command(*arguments, "hydra.run.dir=one") == 0
     names = ["batch", "batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality"]
     np.testing.assert_allclose(
         sgdstudy.load(folder).steps[names], sgdstudy.load("one").steps[names], rtol=1e-9
     )
+
+
+def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
+    def read_only(self):
+        raise PermissionError
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", read_only)
+    assert compiled(lambda x: 2 * x)(21) == 42
+
+
+def test_the_wheel_finds_its_configs_from_any_folder(tmp_path):
+    pytest.importorskip("setuptools", minversion="70.1")
+    root, source = Path(SCRIPT).parents[1], tmp_path / "source"
+    for name in ("sgdstudy", "conf"):
+        shutil.copytree(root / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    wanted = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {f"sgdstudy/{name.removeprefix('sgdstudy/')}" for name in wanted} <= set(wheel.namelist())
+        wheel.extractall("site")
+    run = "import sgdstudy.conf as c; print(c.__file__); from sgdstudy.cli.train import main; main()"
+    line = [sys.executable, "-c", run, "cluster=slurm", "--cfg", "job"]
+    done = subprocess.run(
+        line, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.startswith(str(tmp_path / "site")) and "partition: null" in done.stdout

@@ -33,6 +33,7 @@ def command(*arguments, program=SCRIPT):
 
 
 def run_logged(log, folder, environment, arguments):
+    sys.modules["__main__"].__spec__ = None  # DDP then starts the script, and not pytest.
     os.chdir(folder)
     os.environ.update(environment)
     with open(log, "w") as file:
@@ -43,8 +44,9 @@ def run_logged(log, folder, environment, arguments):
 
 def start(log, *arguments, **environment):
     """Run the command in a process of its own, forked from a server that has imported Lightning."""
+    heavy = [f"sgdstudy.{name}" for name in ("training.train", "cli.train", "cli.build", "cli.terminal")]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sgdstudy.training.train", "sgdstudy.cli.build", "sgdstudy.cli.terminal"])
+    context.set_forkserver_preload([*heavy, LegacyEventFileLoader.__module__, "sklearn.datasets"])
     process = context.Process(target=run_logged, args=(log, Path.cwd(), environment, arguments))
     process.start()
     return process

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from hydra import version
@@ -39,9 +40,12 @@ def folder_name(*parts: Any) -> str:
 OmegaConf.register_new_resolver("folder_name", folder_name, use_cache=True, replace=True)
 
 
-def path_override(key: str, path: Path | str) -> str:
-    plain = re.fullmatch(r"[\w.-]*/[\w./-]*", str(path), re.ASCII)  # Not to be taken for a number or a list.
-    return f"{key}={path if plain else QuotedString(str(path), Quote.double).with_quotes()}"
+def path_override(key: str, path: Path) -> str:
+    """In quotes only where Hydra would otherwise read something else, such as a number or a sweep."""
+    with suppress(HydraException):
+        if OverridesParser.create().parse_override(f"{key}={path}").value() == str(path):
+            return f"{key}={path}"
+    return f"{key}={QuotedString(str(path), Quote.double).with_quotes()}"
 
 
 def make_folder(folder: Path) -> list[Path]:
@@ -120,12 +124,16 @@ class Command:
         return HydraContext(config_loader=self.loader, callbacks=Callbacks(config))
 
     def show_help(self) -> None:
-        """Hydra's help, less the files that only hold shared keys."""
+        """Hydra's own would list the files of shared keys, and spend half a second on its own groups."""
         config = self.compose(self.overrides)
-        text = self.hydra.get_help(
-            config.hydra.help, self.hydra.get_sanitized_cfg(config, "job"), self.parser, False
+        template = Template(config.hydra.help.template)
+        groups = [
+            f"{name}: {', '.join(explain.options(self.loader, name))}\n" for name in explain.groups(config)
+        ]
+        settings = OmegaConf.to_yaml(
+            OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         )
-        print(re.sub(r"(?m)^(\w+: )(_\w+, )+", r"\1", text).rstrip())
+        print(template.safe_substitute(APP_CONFIG_GROUPS="".join(groups), CONFIG=settings).rstrip())
 
     def prefix(self) -> list[str]:
         """The program and whatever tells it where the configs are."""

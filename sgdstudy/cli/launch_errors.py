@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from sgdstudy.errors import InputError
@@ -65,9 +65,14 @@ def bad_value(error: OmegaConfBaseException) -> InputError:
     return InputError(f"{error.full_key} cannot be resolved: {first_line(error)}. Give it another value.")
 
 
+def groups(config: DictConfig) -> list[str]:
+    """The groups that this command chooses from."""
+    return sorted(name for name in config.hydra.runtime.choices if name.isidentifier())
+
+
 def options(loader: ConfigLoader, group: str) -> list[str]:
     """A name that starts with an underscore holds keys that the options share."""
-    return [name for name in loader.get_group_options(group) if not name.startswith("_")]
+    return [name for name in sorted(loader.get_group_options(group)) if not name.startswith("_")]
 
 
 def unknown_choice(loader: ConfigLoader, group: str, name: Any) -> InputError:
@@ -97,15 +102,15 @@ def dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def unknown_key(loader: ConfigLoader, config_name: str, overrides: list[Override], key: str) -> InputError:
-    groups = [group for group in loader.list_groups("") if options(loader, group)]
-    chosen = [str(override.input_line) for override in overrides if override.key_or_group in groups]
+    names = [name for name in loader.list_groups("") if name != key]
+    chosen = [str(override.input_line) for override in overrides if override.key_or_group in names]
     config = loader.load_configuration(config_name, chosen, RunMode.RUN)
-    known = [*groups, *dotted_keys(OmegaConf.to_container(config))]
+    known = [*groups(config), *dotted_keys(OmegaConf.to_container(config))]
     known = [each for each in known if each.startswith("hydra") == key.startswith("hydra")]
 
     group, _, leaf = key.partition(".")
     owners = []
-    for name in options(loader, group) if group in groups else ():
+    for name in options(loader, group) if group in names else ():
         node = loader.repository.load_config(f"{group}/{name}").config  # type: ignore[attr-defined]
         if {key, leaf} & set(dotted_keys(OmegaConf.to_container(node))):
             owners.append(f"{group}={name}")

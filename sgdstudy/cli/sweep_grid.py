@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from sgdstudy.cli.launch import Command, select
+from sgdstudy.cli.launch_errors import groups
 from sgdstudy.errors import InputError
 
 LONGEST_NAME = 120
@@ -17,7 +18,7 @@ LONGEST_NAME = 120
 
 @dataclass
 class Grid:
-    config: DictConfig  # One run's, which stands for the sweep.
+    config: DictConfig  # The first run's, which stands for the sweep.
     jobs: list[list[str]]  # Each run's overrides.
     choices: dict[str, dict[str, str]]  # Each run's swept values, under its folder's name.
 
@@ -66,24 +67,33 @@ def require_one_device(config: DictConfig) -> None:
 def make_grid(command: Command) -> Grid:
     own = [str(each.input_line) for each in command.parse(command.overrides) if each.is_hydra_override()]
     jobs, choices = expand(command, command.overrides)
-    sweeper = command.compose([*own, *jobs[0]]).hydra.sweeper
-    if not sweeper._target_.endswith(".BasicSweeper"):
+    first = command.compose([*own, *jobs[0]])
+    if not (sweeper := first.hydra.sweeper)._target_.endswith(".BasicSweeper"):
         raise InputError(f"hydra/sweeper={sweeper._target_} is not supported. List the values to sweep.")
     if sweeper.params:
         params = [f"{key}={values}" for key, values in sweeper.params.items()]
         jobs, choices = expand(command, [*params, *command.overrides])
+        first = command.compose([*own, *jobs[0]])
 
     # Hydra hands its resolvers on to the jobs.
     defaults = [run_name(choice) for choice in choices]
     OmegaConf.register_new_resolver("run_name", lambda number: defaults[number], replace=True)
     OmegaConf.register_new_resolver("swept_keys", lambda: "-".join(choices[0]), replace=True)
-    names = []
+
+    # Composing is slow. Runs that choose the same files and trainer pass or fail these checks together.
+    own_names = "${run_name:${hydra.job.num}}" not in OmegaConf.to_yaml(first.hydra.sweep)
+    telling = (*(f"{group}=" for group in groups(first)), "trainer.")
+
+    def kind(job: list[str]) -> str:
+        return str([text for text in job if own_names or text.lstrip("+").startswith(telling)])
+
+    names, configs = [], {kind(jobs[0]): first}
     for number, job in enumerate(jobs):
-        config = command.compose([*own, *job])
+        config = configs[kind(job)] = configs.get(kind(job)) or command.compose([*own, *job])
         require_one_device(config)
         config.hydra.job.num = config.hydra.job.id = number
         names.append(str(select(config, "hydra.sweep.subdir")))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} runs would share the folder {name}. Give each value once.")
-    return Grid(config, jobs, dict(zip(names, choices, strict=True)))
+    return Grid(first, jobs, dict(zip(names, choices, strict=True)))
