@@ -15,3 +15,9 @@ def real_data():
     if not folder:
         pytest.skip("SGDSTUDY_TEST_DATA is not set")
     return Path(folder)
+
+
+def pytest_configure(config):
+    """Parallel workers whose idle threads spin would starve one another."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

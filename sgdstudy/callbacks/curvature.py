@@ -14,7 +14,9 @@ FRACTIONS = (0.02, 0.2, 1.0)
 class Curvature(Callback):
     """Fills `found`, by step, at the first block ends past FRACTIONS of the run, for replica 0."""
 
-    def __init__(self, problem: Network, theta: Callable[[], Tensor], ends: list[int], found: dict[str, float]) -> None:
+    def __init__(
+        self, problem: Network, theta: Callable[[], Tensor], ends: list[int], found: dict[str, float]
+    ) -> None:
         self.problem, self.theta, self.found = problem, theta, found
         self.ends = {next(end for end in ends if end >= fraction * ends[-1]) for fraction in FRACTIONS}
 

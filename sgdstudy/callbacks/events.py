@@ -20,14 +20,8 @@ from torch.utils.tensorboard import summary as summaries
 from sgdstudy.runs.folder import writing
 from sgdstudy.runs.run import GROUPS, PER_SEED
 
-MAX_POINTS = 10_000
 TAGS = {name: f"{group}/{name}" for group, names in GROUPS.items() for name in names}
 BANDS = {name: (f"within_2_sem/{name}/lower", f"within_2_sem/{name}/upper") for name in PER_SEED}
-
-
-def view_command(folder: str) -> str:
-    """TensorBoard shows only 1,000 points of a series unless told otherwise."""
-    return f"tensorboard --logdir {folder} --samples_per_plugin scalars={3 * MAX_POINTS}"
 
 
 def framed(event: Event) -> bytes:

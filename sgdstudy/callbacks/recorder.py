@@ -1,15 +1,16 @@
 """Put what the meters measure into the run's tables and the loggers, and stop a run that diverges."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from sgdstudy.callbacks.events import MAX_POINTS, TensorBoard
+from sgdstudy.callbacks.events import TensorBoard
 from sgdstudy.callbacks.meters import Meter
 from sgdstudy.runs.record import Record
-from sgdstudy.runs.run import METRICS
+from sgdstudy.runs.run import MAX_POINTS, METRICS
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 
@@ -27,8 +28,8 @@ def logged_rows(plan: Plan) -> np.ndarray:
 class Recorder(Callback):
     """Takes `outputs["block"]`, which is the rows' end and their `Readings`."""
 
-    def __init__(self, record: Record, loss_limit: float) -> None:
-        self.record, self.loss_limit = record, loss_limit
+    def __init__(self, record: Record, loss_limit: float, undefined: Collection[str] = ()) -> None:
+        self.record, self.loss_limit, self.undefined = record, loss_limit, undefined
         self.logged = logged_rows(record.plan)
         self.diverged = False
 
@@ -43,7 +44,7 @@ class Recorder(Callback):
         metrics = {name: readings.series[name] for name in ("batch_loss", "loss") if name in readings.series}
         for meter in self.meters:
             metrics |= meter.metrics(readings)
-        self.record.add(metrics, readings, stop)
+        self.record.add({k: v for k, v in metrics.items() if k not in self.undefined}, readings, stop)
 
         losses = self.record.columns["batch_loss"][readings.steps]
         if len(wild := np.flatnonzero(~(abs(losses) <= self.loss_limit))):

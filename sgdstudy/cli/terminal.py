@@ -7,7 +7,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from sgdstudy.callbacks.events import view_command
 from sgdstudy.report import wording
 from sgdstudy.runs.folder import TENSORBOARD
 from sgdstudy.runs.run import Run
@@ -37,7 +36,7 @@ def print_links(folder: Path, events: Path) -> None:
         soft_wrap=True,
     )
     if any(events.rglob("events.out.*")):
-        console.print(f"Curves: {view_command(shown(events))}", soft_wrap=True)
+        console.print(f"Curves: {wording.view_command(shown(events))}", soft_wrap=True)
 
 
 def print_summary(run: Run) -> None:

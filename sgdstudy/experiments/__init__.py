@@ -1,0 +1,1 @@
+"""One named claim each. An experiment is a function from a `Lab` and its settings to an `Outcome`."""

@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -15,8 +16,16 @@ from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, NullLocato
 # Okabe and Ito's palette, without its pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
 DASHES = ((5, 2), (2, 1.5), (7, 2, 1.5, 2), (1, 1.5))
-STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {
+    "font.size": 9,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+STEP = "step τ"
+AXES = {"step": ("steps", STEP), "samples": ("samples", "samples (per-sample gradients)")}
 MOST_POINTS = 500
 MOST_LEGEND_ROWS = 12
 
@@ -70,8 +79,8 @@ def thinned(x: np.ndarray, log: bool) -> np.ndarray:
     return np.unique(np.searchsorted(x, targets).clip(max=len(x) - 1))
 
 
-def tick_label(value: float, _: Any = None) -> str:
-    if 1e-2 <= value < 1e4:
+def tick_label(value: float, _: Any, plain: bool) -> str:
+    if plain:
         return f"{value:g}"
     lead, exponent = f"{value:.0e}".split("e")
     return ("" if lead == "1" else f"{lead}×") + "10" + str(int(exponent)).translate(SUPERSCRIPTS)
@@ -85,7 +94,11 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
     at = at[thinned(x[at], chart.log_x)]
     x, y = x[at], y[at]
     colour = COLOURS[line.colour % len(COLOURS)] if isinstance(line.colour, int) else line.colour
-    reach = np.zeros(len(y)) if line.error is None else 2 * np.nan_to_num(np.asarray(line.error, dtype=float)[at], posinf=0)
+    reach = (
+        np.zeros(len(y))
+        if line.error is None
+        else 2 * np.nan_to_num(np.asarray(line.error, dtype=float)[at], posinf=0)
+    )
     low = np.maximum(y - reach, y / 10) if chart.log_y else y - reach
     style: dict[str, Any] = {"color": colour, "label": line.label}
     if line.kind == "points" or len(x) == 1:
@@ -95,7 +108,9 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
         axes.plot(x, y, linewidth=1.4, **style)
         axes.fill_between(x, low, y + reach, color=colour, alpha=0.2, linewidth=0)
     else:
-        axes.plot(x, y, linewidth=1.2, dashes=dash if line.kind == "theory" else (1, 1.5), zorder=2.5, **style)
+        axes.plot(
+            x, y, linewidth=1.2, dashes=dash if line.kind == "theory" else (1, 1.5), zorder=2.5, **style
+        )
 
 
 def draw(chart: Chart) -> Figure:
@@ -108,20 +123,32 @@ def draw(chart: Chart) -> Figure:
         for line in chart.lines:
             own = line.kind == "theory" and line.label
             add_line(axes, chart, line, DASHES[dashes.setdefault(line.label, len(dashes)) % 3 if own else 0])
-        for axis, log, label in ((axes.xaxis, chart.log_x, chart.x_label), (axes.yaxis, chart.log_y, chart.y_label)):
+        for axis, log, label in (
+            (axes.xaxis, chart.log_x, chart.x_label),
+            (axes.yaxis, chart.log_y, chart.y_label),
+        ):
             axis.set_label_text(label)
             if log and axes.lines:
                 low, high = axis.get_view_interval()
-                subs = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else np.arange(1.0, 10)
+                subs = (
+                    (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else np.arange(1.0, 10)
+                )
                 axis.set_major_locator(LogLocator(subs=subs, numticks=8) if high > 2 * low else AutoLocator())
-                axis.set_major_formatter(FuncFormatter(tick_label if high > 2 * low else lambda v, _: f"{v:.3g}"))
+                axis.set_major_formatter(
+                    FuncFormatter(partial(tick_label, plain=high < 2 * low or 1e-3 < low < high < 1e4))
+                )
                 axis.set_minor_locator(NullLocator())
         axes.grid(color="#e4e4e4", linewidth=0.6)
         axes.set_axisbelow(True)
         figure.text(0.095, 0.945, chart.title[:95], fontweight="bold")
-        named = [line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")]
+        named = [
+            line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")
+        ]
         if named:
-            named = [named[i] for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))]
+            named = [
+                named[i]
+                for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))
+            ]
             labels = [textwrap.fill(str(line.get_label()), 28, max_lines=3) for line in named]
             axes.legend(named, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8)
     return figure

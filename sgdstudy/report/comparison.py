@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from sgdstudy.report.charts import COLOURS, Chart, Line, guide
+from sgdstudy.report.charts import AXES, COLOURS, Chart, Line, guide
 from sgdstudy.report.layout import Finding, Section
 from sgdstudy.report.pooling import Pool, grouped, pools, shown
 from sgdstudy.report.wording import with_error
@@ -28,30 +28,58 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
         label = (each.label(keys) or "all seeds") + ("" if each.status == "finished" else f" ({each.status})")
         gap = each.gaps.mean(1)
         gap[gap > 1e4 * gap[0]] = np.nan  # A diverging curve would flatten all the others.
-        return Line(label, x, gap, standard_error(each.gaps) if len(found) < 12 else None, colour=colour(index, len(found)))
+        return Line(
+            label,
+            x,
+            gap,
+            standard_error(each.gaps) if len(found) < 12 else None,
+            colour=colour(index, len(found)),
+        )
 
     return [
-        Chart(f"{name}_by_{axis}", f"{title}, by {axis}", label, GAP, [line(i, each, getattr(each, axis)) for i, each in enumerate(found)])
-        for axis, label in (("steps", "step τ"), ("samples", "samples (per-sample gradients)"))
+        Chart(
+            f"{name}_by_{axis}",
+            f"{title}, by {axis}",
+            label,
+            GAP,
+            [line(i, each, getattr(each, axis)) for i, each in enumerate(found)],
+        )
+        for axis, label in AXES.values()
     ]
 
 
 def curves(found: list[Pool], keys: list[str]) -> list[Section]:
     """The key with the most values gets the colours, and the others get panels."""
-    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[: 1 if len(found) > 6 else None]
+    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[
+        : 1 if len(found) > 6 else None
+    ]
     panels = list(grouped(found, [key for key in keys if key not in coloured]).items())
     sections = []
     for i, (label, members) in enumerate(panels[:MOST_PANELS]):
         charts = overlays(f"curves_{i + 1}", label or "Suboptimality", members, coloured)
-        sections.append(Section(f"Curves: {label}" if label else "Curves", charts=charts, folded=i >= OPEN_PANELS, name=f"curves-{i}"))
+        sections.append(
+            Section(
+                f"Curves: {label}" if label else "Curves",
+                charts=charts,
+                folded=i >= OPEN_PANELS,
+                name=f"curves-{i}",
+            )
+        )
     if len(panels) > MOST_PANELS:
-        sections.append(Section("More curves", f"{len(panels) - MOST_PANELS} more panels are left out. TensorBoard shows every run."))
+        sections.append(
+            Section(
+                "More curves",
+                f"{len(panels) - MOST_PANELS} more panels are left out. TensorBoard shows every run.",
+            )
+        )
     return sections
 
 
 def points(label: str, members: list[Pool], samples: list[np.ndarray], shade: int | str) -> Line:
     errors = [float(standard_error(each)) for each in samples]
-    return Line(label, [each.batch for each in members], [each.mean() for each in samples], errors, "points", shade)
+    return Line(
+        label, [each.batch for each in members], [each.mean() for each in samples], errors, "points", shade
+    )
 
 
 def by_batch(found: list[Pool], keys: list[str]) -> dict[str, list[Pool]]:
@@ -63,10 +91,14 @@ def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
     groups = by_batch([each for each in found if len(each.variance_ratios) > 1 and each.factor > 0], keys)
     if not groups:
         return []
-    chart = Chart("batch_variance", "Batch variance over one-sample variance", "batch size b", "measured ‖g − ∇F‖² / V")
+    chart = Chart(
+        "batch_variance", "Batch variance over one-sample variance", "batch size b", "measured ‖g − ∇F‖² / V"
+    )
     slopes, predicted, agree = [], {}, True
     for i, (label, members) in enumerate(groups.items()):
-        line = points(label or "measured", members, [each.variance_ratios for each in members], colour(i, len(groups)))
+        line = points(
+            label or "measured", members, [each.variance_ratios for each in members], colour(i, len(groups))
+        )
         chart.lines.append(line)
         slopes.append(float(log_slope(np.array(line.x), np.array(line.y))))
         for each, mean, error in zip(members, line.y, line.error, strict=True):
@@ -74,11 +106,23 @@ def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
             agree &= abs(mean - each.factor) <= equality_margin(len(each.variance_ratios)) * error
     for sampling, factors in predicted.items():
         label = "1/b" if sampling == "iid" else "(n−b)/(b(n−1))"
-        chart.lines.insert(0, Line(label, *zip(*sorted(factors.items()), strict=True), kind="theory", colour=6))
-    spread = f" (from {min(slopes):.3f} to {max(slopes):.3f} over {len(slopes)} settings)" if len(slopes) > 1 else ""
+        chart.lines.insert(
+            0, Line(label, *zip(*sorted(factors.items()), strict=True), kind="theory", colour=6)
+        )
+    spread = (
+        f" (from {min(slopes):.3f} to {max(slopes):.3f} over {len(slopes)} settings)"
+        if len(slopes) > 1
+        else ""
+    )
     chart.caption = f"Fitted slope {np.mean(slopes):.3f}{spread}.".replace("-", "−")
-    reason = chart.caption + (" Every point is within five standard errors of φ." if agree else " Some point is off φ: see each run's batch-var.")
-    finding = Finding("1/b law", CONSISTENT if agree else INCONCLUSIVE, reason, "E‖g − ∇F‖² / V = φ", link="batch-variance")
+    reason = chart.caption + (
+        " Every point is within five standard errors of φ."
+        if agree
+        else " Some point is off φ: see each run's batch-var."
+    )
+    finding = Finding(
+        "1/b law", CONSISTENT if agree else INCONCLUSIVE, reason, "E‖g − ∇F‖² / V = φ", link="batch-variance"
+    )
     return [Section("The variance of a batch", charts=[chart], findings=[finding], name="batch-variance")]
 
 
@@ -89,12 +133,26 @@ def floors(found: list[Pool], keys: list[str]) -> list[Section]:
         "by its step. Only runs with a constant step that reached their floor are shown."
     )
     if not groups:
-        return [Section("Noise floors", f"{text} Fewer than two did: use schedule=constant, and more steps.", name="floors")]
+        return [
+            Section(
+                "Noise floors",
+                f"{text} Fewer than two did: use schedule=constant, and more steps.",
+                name="floors",
+            )
+        ]
     chart = Chart("floor_per_lr", "Noise floor over step size", "batch size b", "floor / lr")
     for i, (label, members) in enumerate(groups.items()):
-        chart.lines.append(points(label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups))))
+        chart.lines.append(
+            points(
+                label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups))
+            )
+        )
     first = chart.lines[0]
-    chart.caption = f"Fitted slope {log_slope(np.array(first.x), np.array(first.y)):.2f} ({first.label}).".replace(" -", " −")
+    chart.caption = (
+        f"Fitted slope {log_slope(np.array(first.x), np.array(first.y)):.2f} ({first.label}).".replace(
+            " -", " −"
+        )
+    )
     chart.lines.append(guide(first.x, first.y, -1, below=1))
     return [Section("Noise floors", text, [chart], name="floors")]
 
@@ -106,7 +164,10 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
     best, rows = [], []
     for i, (label, members) in enumerate(groups.items()):
         members.sort(key=lambda each: each.config[LR])
-        lr, (final, error) = [each.config[LR] for each in members], np.transpose([each.final for each in members])
+        lr, (final, error) = (
+            [each.config[LR] for each in members],
+            np.transpose([each.final for each in members]),
+        )
         chart.lines.append(Line(label or "measured", lr, final, error, colour=colour(i, len(groups))))
         if np.isnan(final).all():
             rows.append((np.inf, [label, "", "", "Every step size diverged: try smaller ones."]))
@@ -125,7 +186,9 @@ def listing(sweep: Sweep) -> Section:
     rows = [["Run", "Status", "lr", f"Final {GAP}", "Ended", "Claims"]]
     for row in sweep.table.to_dict("records"):
         summary = sweep.runs[row["run"]].summary if row["run"] in sweep.runs else {}
-        counts = Counter(claim["verdict"] for claim in summary.get("claims", ()) if claim["verdict"] != "not_applicable")
+        counts = Counter(
+            claim["verdict"] for claim in summary.get("claims", ()) if claim["verdict"] != "not_applicable"
+        )
         rows.append([
             row["run"],
             row["status"],

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from matplotlib.figure import Figure
 
-from sgdstudy.report.charts import Chart, Line, draw, guide
+from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
@@ -13,8 +13,6 @@ from sgdstudy.theory import facts
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
 from sgdstudy.theory.statistics import log_slope
-
-STEP = "step τ"
 
 
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
@@ -29,7 +27,9 @@ def expected(run: Run, metric: str, label: str = "exact expectation", colour: in
     if (name := f"expected_{metric}") not in run.steps:
         return []
     values = run.steps[name]
-    return [Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)]
+    return [
+        Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)
+    ]
 
 
 def reference_slope(run: Run) -> float | None:
@@ -49,8 +49,7 @@ def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, sl
 def sequence_chart(run: Run, metric: str, title: str, y_label: str) -> Chart:
     chart = Chart(metric, title, STEP, y_label, [measured(run, metric), *expected(run, metric)])
     if run.status == "finished" and (fit := facts.slope(run, metric)):
-        interval = "" if np.isnan(fit.low) else f" (95% interval {fit.low:.2f} to {fit.high:.2f})"
-        chart.caption = f"Slope over the last decade of steps: {fit.value:.2f}{interval}.".replace("-", "−")
+        chart.caption = f"{fit.text()} over the last decade of steps."
     slope = -1.0 if metric.startswith("averaged") and run.constants["mu"] else reference_slope(run)
     return with_slope(chart, run, run.checkpoints, run.per_seed(metric).mean(1), slope)
 
@@ -92,7 +91,13 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
         if (c := claim.comparison) is None or c.theory_label != "bound" or not (name := chart_name(claim)):
             continue
         if name not in by_name:
-            by_name[name] = Chart(name, c.label[0].upper() + c.label[1:], "steps T", c.label, [Line("measured", c.steps, c.mean, c.error)])
+            by_name[name] = Chart(
+                name,
+                c.label[0].upper() + c.label[1:],
+                "steps T",
+                c.label,
+                [Line("measured", c.steps, c.mean, c.error)],
+            )
             late = np.flatnonzero(c.steps >= c.steps[-1] / 10)
             if len(late) > 1 and (c.theory[late] > 0).all() and (c.mean[late] > 0).all():
                 slope = round(2 * float(log_slope(c.steps[late], c.mean[late]))) / 2

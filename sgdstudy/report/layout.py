@@ -60,8 +60,15 @@ def write_page(folder: Path, title: str, sections: list[Section], **parts: Any) 
         figure = draw(chart)
         images[chart.name] = encode(figure, "png")
         write_atomically(folder / FIGURES / f"{chart.name}.pdf", encode(figure, "pdf"))
-    templates = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters |= {"mathematics": mathematics, "embedded": lambda name: base64.b64encode(images[name]).decode()}
+    templates = Environment(
+        loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    templates.filters |= {
+        "mathematics": mathematics,
+        "embedded": lambda name: base64.b64encode(images[name]).decode(),
+    }
     parts = {"findings": [], "rows": [], "alerts": [], "command": None} | parts
-    write_atomically(folder / REPORT, templates.get_template("page.html").render(title=title, sections=sections, **parts))
+    write_atomically(
+        folder / REPORT, templates.get_template("page.html").render(title=title, sections=sections, **parts)
+    )
     return images

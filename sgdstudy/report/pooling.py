@@ -48,12 +48,18 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
     status = next(each for each in ("diverged", "finished", "interrupted") if each in statuses)
     runs = [run for run in runs if status == "interrupted" or run.status != "interrupted"]
     first, count = runs[0], min(len(run.checkpoints) for run in runs)
-    steps = np.array(sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int)
+    steps = np.array(
+        sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int
+    )
     gaps = np.hstack([run.per_seed("suboptimality")[np.searchsorted(run.checkpoints, steps)] for run in runs])
     lr, batch = (first.steps[name].dropna().to_numpy() for name in ("lr", "batch"))
     fixed = first.config["batch"] != "full" and np.ptp(batch) == 0
-    ratios = np.concatenate([(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs])
-    at_floor = np.ptp(lr) == 0 and all(run.summary.get("facts", {}).get("phase", {}).get("value") == "floor" for run in runs)
+    ratios = np.concatenate(
+        [(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs]
+    )
+    at_floor = np.ptp(lr) == 0 and all(
+        run.summary.get("facts", {}).get("phase", {}).get("value") == "floor" for run in runs
+    )
     independent = first.config["sampling"] != "shuffle" and first.config["optimizer"]["name"] != "svrg"
     return Pool(
         values,
@@ -76,7 +82,10 @@ def pools(sweep: Sweep) -> list[Pool]:
         config, typed = flatten(run.config), sweep.choices.get(name, {})
         members[tuple(as_number(typed.get(key, config.get(key))) for key in keys)].append(run)
     needed = "suboptimality", "variance", "batch_variance", "lr", "batch"
-    return [pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs]) for values, runs in members.items()]
+    return [
+        pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs])
+        for values, runs in members.items()
+    ]
 
 
 def as_number(value: Any) -> float | str:

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from sgdstudy.runs.run import Run
+from sgdstudy.runs.run import MAX_POINTS, Run
 
 Rows = list[tuple[str, str]]
 FINALS = (
@@ -17,6 +18,11 @@ FINALS = (
     "heldout_accuracy",
 )
 SYMBOLS = {"L": "L", "L_max": "L_max", "mu": "μ", "variance_at_optimum": "V(θ*)"}
+
+
+def view_command(folder: str) -> str:
+    """TensorBoard shows only 1,000 points of a series unless told otherwise."""
+    return f"tensorboard --logdir {folder} --samples_per_plugin scalars={3 * MAX_POINTS}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -33,8 +39,7 @@ def with_error(value: float, error: float) -> str:
     return f"{value:.{max(digits, 2)}g} ± {error:.2g}"
 
 
-def data_name(run: Run) -> str:
-    source = run.config["data"]
+def data_name(source: dict[str, Any]) -> str:
     return Path(source["path"]).name if source.get("path") else source["name"]
 
 
@@ -46,7 +51,7 @@ def headline(run: Run) -> str:
         else f"at step {max(last, 0):,}"
     )
     size = f"{counted(config['seeds'], 'seed')} × {counted(config['steps'], 'step')}"
-    return f"{config['problem']['name']} on {data_name(run)}, {size}: {run.status} {ending}"
+    return f"{config['problem']['name']} on {data_name(config['data'])}, {size}: {run.status} {ending}"
 
 
 def setting(run: Run) -> Rows:

@@ -9,6 +9,7 @@ import pandas as pd
 
 FORMAT_VERSION = 1
 SMALLEST_GAP = 1e-14
+MAX_POINTS = 10_000  # Loggers get every step of a run up to this long.
 
 # Every metric, under its group in TensorBoard.
 GROUPS = {

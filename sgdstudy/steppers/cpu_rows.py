@@ -40,14 +40,21 @@ def dense_outputs(X: ndarray, W: ndarray, at: int, rows: ndarray, first: int, st
 
 
 @inlined
-def dense_pullback(X: ndarray, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray) -> None:
+def dense_pullback(
+    X: ndarray, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray
+) -> None:
     """Meanwhile the rows `ahead`, which come next, are fetched into the cache."""
     d, i = X.shape[1], first
     while i + 4 <= stop:
         x0, x1, x2, x3 = rows[u(i)] * d, rows[u(i + 1)] * d, rows[u(i + 2)] * d, rows[u(i + 3)] * d
         n0, n1, n2, n3 = ahead[u(i)] * d, ahead[u(i + 1)] * d, ahead[u(i + 2)] * d, ahead[u(i + 3)] * d
         for k in range(len(r)):
-            r0, r1, r2, r3 = splat(r[k, u(i)]), splat(r[k, u(i + 1)]), splat(r[k, u(i + 2)]), splat(r[k, u(i + 3)])
+            r0, r1, r2, r3 = (
+                splat(r[k, u(i)]),
+                splat(r[k, u(i + 1)]),
+                splat(r[k, u(i + 2)]),
+                splat(r[k, u(i + 3)]),
+            )
             for lane in range(d // LANES):
                 c = lane * LANES
                 if k == 0:
@@ -80,7 +87,9 @@ def sparse_outputs(data: Any, W: ndarray, at: int, rows: ndarray, first: int, st
 
 
 @inlined_in_order
-def sparse_pullback(data: Any, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray) -> None:
+def sparse_pullback(
+    data: Any, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray
+) -> None:
     X, indptr, indices, values = data
     for i in range(u(first), u(stop)):
         coming = int64(indptr[u(ahead[i])])

@@ -37,17 +37,26 @@ def draw_tile(batches: Any, keys: ndarray, first: int, count: int, t: int, j: in
 
 
 @inlined_in_order
-def tile_sums(loss: int, linear: ndarray, factor: ndarray, norm_sq: ndarray, above: ndarray, first: int, stop: int) -> Any:
+def tile_sums(
+    loss: int, linear: ndarray, factor: ndarray, norm_sq: ndarray, above: ndarray, first: int, stop: int
+) -> Any:
     """One replica's Σ ℓ_i, Σ ‖∇ℓ_i‖², and Σ of ℓ_i's height above its tangent at θ*, with one logarithm."""
     value, product, second, gap = 0.0, 1.0, 0.0, 0.0
     for i in range(u(first), u(stop)):
-        value, product, second, gap = value + linear[i], product * factor[i], second + norm_sq[i], gap + above[i]
+        value, product, second, gap = (
+            value + linear[i],
+            product * factor[i],
+            second + norm_sq[i],
+            gap + above[i],
+        )
     logs = 0.0 if loss == SQUARED else math.log(product)
     return value + logs, second, gap + logs
 
 
 @inlined
-def update(theta: ndarray, total: ndarray, at: int, G: ndarray, star: ndarray, b: int, l2: float, lr: float) -> Any:
+def update(
+    theta: ndarray, total: ndarray, at: int, G: ndarray, star: ndarray, b: int, l2: float, lr: float
+) -> Any:
     """Step along g = G/b + l2·θ and clear G. Return ‖θ‖², ‖θ − θ*‖², ‖G/b‖² and ‖g‖² from before."""
     w_sq = distance_sq = data_sq = g_sq = splat(0.0)
     share, penalty, step = splat(1 / b), splat(l2), splat(lr)
@@ -87,7 +96,11 @@ def advance(model: Any, state: Any, batches: Any, lr: ndarray, keep: ndarray, ch
                 each, last = min(TILE, b - j), j + TILE >= b
                 for i in range(count * each):
                     rows[i], row = ahead[i], u(ahead[i])
-                    y[i], row_sq[i], above[i] = table[row, 0], table[row, 1], table[row, 2 + (loss == SQUARED)]
+                    y[i], row_sq[i], above[i] = (
+                        table[row, 0],
+                        table[row, 1],
+                        table[row, 2 + (loss == SQUARED)],
+                    )
                 draw_tile(batches, keys, first, count, t + last, 0 if last else j + TILE, ahead)
                 for i in range(count * each):
                     prefetch(table, ahead[i] * table.shape[1])

@@ -26,7 +26,12 @@ class Coordinates:
         self.basis = torch.from_numpy(quadratic.basis) if quadratic else None
         self.rotation = None if problem.sparse else self.basis
         if problem.sparse:
-            rows = np.empty((0, self.width)), X.indptr.astype(np.uint64), X.indices.astype(np.uint32), X.data.copy()
+            rows = (
+                np.empty((0, self.width)),
+                X.indptr.astype(np.uint64),
+                X.indices.astype(np.uint32),
+                X.data.copy(),
+            )
         else:
             dense = self.embed(torch.from_numpy(X), outputs=1).numpy()
             rows = dense, np.empty(0, np.uint64), np.empty(0, np.uint32), np.empty(0)
@@ -35,12 +40,16 @@ class Coordinates:
         if quadratic:
             parts = star[0].numpy() @ quadratic.basis, *quadratic[1:]
             optimum, h, noise, cross = (np.pad(part, (0, self.width - self.d)) for part in parts)
-            aligned = (torch.tensor(a).numpy() for a in (optimum, h, cpu_measure.packed_triangle(noise), cross))
+            aligned = (
+                torch.tensor(a).numpy() for a in (optimum, h, cpu_measure.packed_triangle(noise), cross)
+            )
             self.form = (*aligned, problem.constants.variance_at_optimum)
 
     def embed(self, theta: Tensor, outputs: int = 0) -> Tensor:
         padded = theta.new_zeros((len(theta), outputs or self.outputs, self.width))
-        padded[..., : self.d] = (theta if self.rotation is None else theta @ self.rotation).view(len(theta), -1, self.d)
+        padded[..., : self.d] = (theta if self.rotation is None else theta @ self.rotation).view(
+            len(theta), -1, self.d
+        )
         return padded.flatten(1)
 
     def restore(self, padded: Tensor) -> Tensor:
@@ -64,7 +73,9 @@ class NumbaStepper(Stepper):
         self.own: Coordinates = problem.prepared["coordinates"]
         self.theta, self.total = self.own.embed(self.theta), self.own.embed(self.total)
         gradient = torch.zeros_like(self.theta[0])
-        self.state = tuple(tensor.view(-1).numpy() for tensor in (self.theta, self.total, gradient, self.keys))
+        self.state = tuple(
+            tensor.view(-1).numpy() for tensor in (self.theta, self.total, gradient, self.keys)
+        )
         self.kept = self.theta.new_empty((3, self.most_kept, *self.theta.shape)).numpy()
 
     def longest_chunk(self, batch: int) -> int:
@@ -100,11 +111,18 @@ class NumbaStepper(Stepper):
         own, f_star = self.own, self.problem.constants.f_star
         if own.basis is not None:
             theta = own.in_eigenbasis(iterates)
-            out = cpu_measure.closed_form(own.form, theta, own.in_eigenbasis(directions) if len(directions) else theta, f_star)
+            out = cpu_measure.closed_form(
+                own.form, theta, own.in_eigenbasis(directions) if len(directions) else theta, f_star
+            )
         else:
             at_once = max(1, (64 if self.problem.sparse else 256) // own.outputs)
             tiles = [slice(first, first + at_once) for first in range(0, len(iterates), at_once)]
-            out = np.hstack([cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles])
+            out = np.hstack(
+                [
+                    cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star)
+                    for t in tiles
+                ]
+            )
         return dict(zip(cpu_measure.EXACT, torch.from_numpy(out), strict=True))
 
     def gap(self, iterates: Tensor) -> Tensor:

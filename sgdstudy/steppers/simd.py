@@ -73,7 +73,9 @@ def splat(_: Any, value: Any) -> Any:
 def lane_sum(_: Any, value: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), DOUBLES])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64")
+        function = cgutils.get_or_insert_function(
+            builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64"
+        )
         return builder.call(function, [ir.DoubleType()(-0.0), arguments[0]], fastmath=("reassoc",))
 
     return types.float64(vector), code

@@ -32,7 +32,9 @@ def step_at_most(label: str, limit: Callable[[Evidence], float], strict: bool = 
 
 
 def stays_bounded(label: str) -> Assumption:
-    return Assumption(label, lambda e: e.run.status != "diverged", f"The run diverged, so {label} fails.", measured=True)
+    return Assumption(
+        label, lambda e: e.run.status != "diverged", f"The run diverged, so {label} fails.", measured=True
+    )
 
 
 def power_between(label: str, low: float, high: float) -> Assumption:
@@ -43,10 +45,19 @@ def power_between(label: str, low: float, high: float) -> Assumption:
 
 PLAIN_SGD = Assumption(
     "plain SGD",
-    lambda e: e.config["optimizer"]["name"] == "sgd" and not {"gradient_clip_val", "precision"} & {*e.config.get("trainer", {})},
-    lambda e: "It is about plain SGD, and the run uses "
-    + (e.config["optimizer"]["name"] if e.config["optimizer"]["name"] != "sgd" else "clipping or another precision")
-    + ".",
+    lambda e: (
+        e.config["optimizer"]["name"] == "sgd"
+        and not {"gradient_clip_val", "precision"} & {*e.config.get("trainer", {})}
+    ),
+    lambda e: (
+        "It is about plain SGD, and the run uses "
+        + (
+            e.config["optimizer"]["name"]
+            if e.config["optimizer"]["name"] != "sgd"
+            else "clipping or another precision"
+        )
+        + "."
+    ),
 )
 INDEPENDENT = Assumption(
     "independent batches",
@@ -64,7 +75,10 @@ SMOOTH = Assumption(
 CONVEX = Assumption("each f_i is convex", lambda e: e.convex, "The problem is not convex.")
 MINIMISER = Assumption("θ* exists", lambda e: e.d_0 is not None, "F has no minimiser.")
 CVX = (CONVEX, MINIMISER)
-STRONGLY = (*CVX, Assumption("F is μ-strongly convex", lambda e: e.mu > 0, "F is not strongly convex: μ = 0."))
+STRONGLY = (
+    *CVX,
+    Assumption("F is μ-strongly convex", lambda e: e.mu > 0, "F is not strongly convex: μ = 0."),
+)
 G, V, D = map(stays_bounded, ("E‖g_k‖² ≤ G²", "φV ≤ σ²", "d_k ≤ D²"))
 
 CONSTANT = power_between("constant", 0, 0)

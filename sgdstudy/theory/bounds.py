@@ -35,9 +35,13 @@ class Bound:
 
 GAP = Quantity("suboptimality", lambda e: e.seeds("suboptimality"), "suboptimality")
 DISTANCE = Quantity("squared distance to θ*", lambda e: e.seeds("distance_sq"), "distance_sq")
-MEAN_GRADIENT = Quantity("step-weighted mean of ‖∇F‖²", lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None])
+MEAN_GRADIENT = Quantity(
+    "step-weighted mean of ‖∇F‖²", lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None]
+)
 MEAN_GAP = Quantity("mean suboptimality so far", lambda e: e.seeds("sum_suboptimality") / e.t[:, None])
-WEIGHTED_GAP = Quantity("step-weighted mean suboptimality", lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None])
+WEIGHTED_GAP = Quantity(
+    "step-weighted mean suboptimality", lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None]
+)
 LATER_GAP = Quantity(
     "mean suboptimality from step 1",
     lambda e: (e.seeds("sum_suboptimality") - e.eps_0 + e.seeds("suboptimality")) / e.t[:, None],
@@ -95,7 +99,9 @@ def follows_switch(e: Evidence) -> bool:
     if e.config["schedule"]["name"] != "custom" or switch(e) >= e.T:
         return False
     k = np.arange(len(e.eta))
-    return np.allclose(e.eta, np.where(k <= switch(e), 1 / (2 * e.L_b), (2 * k + 1) / (e.mu * (k + 1.0) ** 2)))
+    return np.allclose(
+        e.eta, np.where(k <= switch(e), 1 / (2 * e.L_b), (2 * k + 1) / (e.mu * (k + 1.0) ** 2))
+    )
 
 
 def gower_switch(e: Evidence) -> np.ndarray:

@@ -7,7 +7,14 @@ from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption
 from sgdstudy.theory.claims import TESTED_STEPS, Claim, Comparison, check_bounds, opened
 from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, VIOLATED, equality_margin, log_spaced, standard_error
+from sgdstudy.theory.statistics import (
+    CONSISTENT,
+    INCONCLUSIVE,
+    VIOLATED,
+    equality_margin,
+    log_spaced,
+    standard_error,
+)
 
 COVERAGE = 10  # Until each row is drawn about this often, a few rare ones can mislead a mean.
 NOISY = Assumption("noisy batches", lambda e: not e.deterministic, "A full batch has no noise.")
@@ -26,13 +33,19 @@ def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.n
         return claim if claim.reason else claim.decide(INCONCLUSIVE, "Too few steps were measured exactly.")
     ratios, shown = measured[at] / predicted[at], np.intersect1d(at, e.t)
     claim.ratio, error = float(ratios.mean()), float(standard_error(ratios))
-    claim.comparison = Comparison(label, shown, measured[shown], e.column(f"{metric}_sem")[shown], predicted[shown], metric, "predicted")
+    claim.comparison = Comparison(
+        label, shown, measured[shown], e.column(f"{metric}_sem")[shown], predicted[shown], metric, "predicted"
+    )
     found = f"Measured over predicted is {claim.ratio:.4f} ± {error:.2g}, over {len(at):,} steps."
     margin = equality_margin(len(at)) * error + 1e-4
     if abs(claim.ratio - 1) <= margin:
         return claim.decide(CONSISTENT if margin < 1 else INCONCLUSIVE, found)
     covered = e.batch[at].sum() * e.config["seeds"] >= COVERAGE * e.n
-    return claim.decide(VIOLATED, found) if covered else claim.decide(INCONCLUSIVE, f"{found} Too few rows were drawn.")
+    return (
+        claim.decide(VIOLATED, found)
+        if covered
+        else claim.decide(INCONCLUSIVE, f"{found} Too few rows were drawn.")
+    )
 
 
 def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: Evidence) -> Claim:
@@ -44,16 +57,22 @@ def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: E
         return claim
     middle = min(np.searchsorted(e.t, e.T / 2), len(e.t) - 1)
     level, guaranteed, source = min(
-        (c.theory[middle], int(e.t[np.argmax(c.theory <= c.theory[middle])]), s.id) for s in curves if (c := s.comparison)
+        (c.theory[middle], int(e.t[np.argmax(c.theory <= c.theory[middle])]), s.id)
+        for s in curves
+        if (c := s.comparison)
     )
     reached = np.flatnonzero(e.column(metric) <= max(level, e.run.smallest_gap))
     hit = int(reached[0]) if len(reached) else None
     claim.numbers |= {"level": level, "hitting_time": hit, "guaranteed_by": guaranteed}
     if hit is None or hit > guaranteed:
         late = "is censored: the run ends first" if hit is None else f"is first seen at step {hit:,}"
-        return claim.decide(INCONCLUSIVE, f"The level {level:.3g} {late}. {source} promises it by step {guaranteed:,}.")
+        return claim.decide(
+            INCONCLUSIVE, f"The level {level:.3g} {late}. {source} promises it by step {guaranteed:,}."
+        )
     claim.ratio = hit / guaranteed
-    return claim.decide(CONSISTENT, f"It reaches {level:.3g} at step {hit:,}; {source} promises step {guaranteed:,}.")
+    return claim.decide(
+        CONSISTENT, f"It reaches {level:.3g} at step {hit:,}; {source} promises step {guaranteed:,}."
+    )
 
 
 def exact_moments(e: Evidence) -> Claim:
@@ -63,10 +82,16 @@ def exact_moments(e: Evidence) -> Claim:
         return claim
     samples, expected = e.seeds("suboptimality"), e.column("expected_suboptimality")[e.t]
     mean, error = samples.mean(1), np.zeros(len(e.t)) if e.deterministic else standard_error(samples)
-    claim.comparison = Comparison("suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation")
+    claim.comparison = Comparison(
+        "suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation"
+    )
     covered = e.deterministic | (e.column("samples")[e.t] * e.config["seeds"] >= COVERAGE * e.n)
     rounding = 1e-6 if e.config["dtype"] == "float64" else 1e-2
-    at = np.flatnonzero(covered & (expected > max(100 * e.run.smallest_gap, rounding**4 * e.eps_0)) & np.isfinite(expected + error))
+    at = np.flatnonzero(
+        covered
+        & (expected > max(100 * e.run.smallest_gap, rounding**4 * e.eps_0))
+        & np.isfinite(expected + error)
+    )
     if not len(at):
         return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds or steps.")
     at = at[log_spaced(e.t[at], TESTED_STEPS)]
@@ -76,7 +101,9 @@ def exact_moments(e: Evidence) -> Claim:
     worst = np.argmax(abs(ratio - 1) / allowed)
     claim.ratio = float(np.median(ratio))
     if abs(ratio[worst] - 1) <= allowed[worst]:
-        return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
+        return claim.decide(
+            CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps."
+        )
     found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
     if ratio[worst] < 1 and e.eta.max() * e.L_b > 1 and not e.deterministic:
         return claim.decide(INCONCLUSIVE, f"{found} At steps this large, rare paths carry the expectation.")
@@ -114,5 +141,11 @@ def check(run: Run) -> list[Claim]:
             divergence(e),
             *bounds.values(),
             hitting_time("hit-grad", "grad_norm_sq", "s", [bounds["grad-bound"]], e),
-            hitting_time("hit-gap", "suboptimality", "ε", [bounds[k] for k in ("sc-decay", "bcn-const", "bcn-inv", "cvx-step")], e),
+            hitting_time(
+                "hit-gap",
+                "suboptimality",
+                "ε",
+                [bounds[k] for k in ("sc-decay", "bcn-const", "bcn-inv", "cvx-step")],
+                e,
+            ),
         ]

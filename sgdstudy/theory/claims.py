@@ -10,7 +10,15 @@ from sgdstudy.theory import assumptions
 from sgdstudy.theory.assumptions import Assumption
 from sgdstudy.theory.bounds import BOUNDS, Bound
 from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, log_spaced, one_sided_margin, standard_error
+from sgdstudy.theory.statistics import (
+    CONSISTENT,
+    INCONCLUSIVE,
+    NOT_APPLICABLE,
+    VIOLATED,
+    log_spaced,
+    one_sided_margin,
+    standard_error,
+)
 from sgdstudy.theory.steps import INEQUALITIES, Inequality
 
 TESTED_STEPS = 20
@@ -63,12 +71,18 @@ def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evi
 def compare(claim: Bound | Inequality, e: Evidence) -> Comparison:
     if isinstance(claim, Bound):
         samples, quantity = claim.quantity.per_seed(e), claim.quantity
-        return Comparison(quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e), quantity.metric)
+        return Comparison(
+            quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e), quantity.metric
+        )
     steps, left, right = claim.sides(e)
     if not claim.certain:  # The two sides move together, so the error is that of their difference.
-        return Comparison("left side", steps, left.mean(1), standard_error(left - right), right.mean(1), None, "right side")
+        return Comparison(
+            "left side", steps, left.mean(1), standard_error(left - right), right.mean(1), None, "right side"
+        )
     worst = np.arange(len(steps)), np.argmax(left - right, axis=1)
-    return Comparison("left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst], None, "right side")
+    return Comparison(
+        "left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst], None, "right side"
+    )
 
 
 def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Claim:
@@ -77,10 +91,16 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Clai
     floor = 4 * e.run.smallest_gap + (rounding**1.5 if e.convex else rounding) * abs(e.column("loss")[0])
     if c.metric == "distance_sq":
         floor /= e.mu
-    usable = np.flatnonzero(np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor))
+    usable = np.flatnonzero(
+        np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor)
+    )
     if not len(usable):
         unmeasured = not len(c.steps) or np.isnan(c.mean).all()
-        why = "It needs exact metrics at more steps: set measure.every=1." if unmeasured else "Both sides are below rounding."
+        why = (
+            "It needs exact metrics at more steps: set measure.every=1."
+            if unmeasured
+            else "Both sides are below rounding."
+        )
         return claim.decide(INCONCLUSIVE, why)
     at = usable[log_spaced(c.steps[usable], TESTED_STEPS)]
     mean, limit, error = c.mean[at], c.theory[at], np.zeros(len(at)) if e.deterministic else c.error[at]
@@ -90,7 +110,10 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Clai
         return claim.decide(INCONCLUSIVE, "One seed cannot test a claim about expectations. Use more.")
     above = mean - one_sided_margin(e.config["seeds"], tests) * error > limit * (1 + rounding) + floor
     if not above.any():
-        return claim.decide(CONSISTENT, f"Not above the bound, beyond noise, at any of {len(at)} steps.")
+        return claim.decide(
+            CONSISTENT,
+            f"Holds at {len(at)} tested steps. At the last, {mean[-1]:.3g} against {limit[-1]:.3g}.",
+        )
     first = np.flatnonzero(above)[0]
     found = f"At step {c.steps[at][first]:,} the measurement is {mean[first]:.4g} and the bound {limit[first]:.4g}."
     if not e.convex:

@@ -35,16 +35,28 @@ def phase(run: Run) -> dict[str, Any]:
     if level <= run.smallest_gap:
         return {"value": "converged", "level": level, "text": "converged: the gap is below rounding."}
     if level > gaps[0].mean() > run.smallest_gap:
-        return {"value": "above_start", "level": level, "text": "above where it began: the step is too large."}
+        return {
+            "value": "above_start",
+            "level": level,
+            "text": "above where it began: the step is too large.",
+        }
     if not len(early):
         return {"value": "unclear", "level": level, "text": "unclear: too few steps were measured exactly."}
     drops = early.mean(0) - late.mean(0)
-    error = float(standard_error(drops) if len(drops) >= 4 else np.hypot(standard_error(early.ravel()), standard_error(late.ravel())))
+    error = float(
+        standard_error(drops)
+        if len(drops) >= 4
+        else np.hypot(standard_error(early.ravel()), standard_error(late.ravel()))
+    )
     if drops.mean() > 3 * error or (np.isnan(error) and late.mean() < 0.8 * early.mean()):
         text = f"still descending: the gap fell by {drops.mean() / early.mean():.0%} from the second quarter of the run to the last."
         return {"value": "descending", "level": level, "text": text}
     if not error <= 0.5 * level:
-        return {"value": "unclear", "level": level, "text": "unclear: the noise hides any trend. Use more seeds."}
+        return {
+            "value": "unclear",
+            "level": level,
+            "text": "unclear: the noise hides any trend. Use more seeds.",
+        }
     text = f"at its noise floor, a gap of about {level:.2g}. A smaller step or a larger batch lowers it."
     if run.steps["lr"].iat[last - 1] < run.steps["lr"].iat[last // 2]:
         text = f"level within noise, at a gap of about {level:.2g}, while the step was still shrinking."
@@ -73,7 +85,10 @@ def noise_scale(run: Run) -> dict[str, Any]:
     if run.status == "diverged" or not np.nansum(signal[late]) > 1e-20 * np.nansum(variance[late]):
         return {"value": None, "text": f"{start}; none at the end."}
     value = float(np.nansum(variance[late]) / np.nansum(signal[late]))
-    return {"value": value, "text": f"{start}, {value:,.{0 if value > 100 else 2}f} at the end. Batches far above it gain little."}
+    return {
+        "value": value,
+        "text": f"{start}, {value:,.{0 if value > 100 else 2}f} at the end. Batches far above it gain little.",
+    }
 
 
 def facts(run: Run) -> dict[str, Any]:
@@ -83,4 +98,4 @@ def facts(run: Run) -> dict[str, Any]:
 
 def slopes(run: Run) -> dict[str, Any]:
     fits = {metric: slope(run, metric) for metric in SLOPES if run.status == "finished"}
-    return {metric: {"slope": fit.value, "interval": [fit.low, fit.high]} for metric, fit in fits.items() if fit}
+    return {metric: fit.record() for metric, fit in fits.items() if fit}

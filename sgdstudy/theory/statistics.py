@@ -5,7 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-CONSISTENT, VIOLATED, INCONCLUSIVE, NOT_APPLICABLE = VERDICTS = ("consistent", "violated", "inconclusive", "not_applicable")
+CONSISTENT, VIOLATED, INCONCLUSIVE, NOT_APPLICABLE = VERDICTS = (
+    "consistent",
+    "violated",
+    "inconclusive",
+    "not_applicable",
+)
 ALPHA = 0.01  # The chance that any one-sided test of a correct run fails.
 EQUALITY_ERRORS = 5  # Squared errors are skewed, so a test of equality allows this many standard errors.
 RESAMPLES = 1000
@@ -15,6 +20,13 @@ class Slope(NamedTuple):
     value: float
     low: float
     high: float
+
+    def text(self) -> str:
+        interval = "" if np.isnan(self.low) else f" (95% interval {self.low:.2f} to {self.high:.2f})"
+        return f"Slope {self.value:.2f}{interval}".replace("-", "−")
+
+    def record(self) -> dict[str, object]:
+        return {"slope": self.value, "slope_interval": [self.low, self.high]}
 
 
 def standard_error(samples: np.ndarray) -> np.ndarray:

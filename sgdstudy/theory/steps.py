@@ -28,7 +28,9 @@ class Move:
         self.run, checkpoints = evidence.run, evidence.run.checkpoints
         self.at = np.flatnonzero(np.diff(checkpoints) == 1)
         self.steps, self.eta = checkpoints[self.at] + 1, evidence.eta[checkpoints[self.at], None]
-        self.gap, self.s, self.g_sq = map(self.before, ("suboptimality", "grad_norm_sq", "batch_grad_norm_sq"))
+        self.gap, self.s, self.g_sq = map(
+            self.before, ("suboptimality", "grad_norm_sq", "batch_grad_norm_sq")
+        )
 
     def before(self, name: str) -> np.ndarray:
         return self.run.per_seed(name)[self.at]
@@ -55,7 +57,11 @@ def gap_step(e: Evidence) -> Sides:
 
 def distance_step(e: Evidence) -> Sides:
     m = Move(e)
-    return m.steps, m.after("distance_sq"), (1 - 2 * e.mu * m.eta) * m.before("distance_sq") + m.eta**2 * m.g_sq
+    return (
+        m.steps,
+        m.after("distance_sq"),
+        (1 - 2 * e.mu * m.eta) * m.before("distance_sq") + m.eta**2 * m.g_sq,
+    )
 
 
 def step_sum(e: Evidence) -> Sides:

@@ -9,6 +9,7 @@ from lightning import Callback
 
 from sgdstudy.callbacks import GradientNorm, GradientVariance, Suboptimality
 from sgdstudy.callbacks.curvature import Curvature
+from sgdstudy.callbacks.events import TensorBoard
 from sgdstudy.callbacks.recorder import Recorder
 from sgdstudy.problems import Network
 from sgdstudy.runs import folder as files
@@ -37,7 +38,8 @@ class Fitting:
             study.plan, study.seeds, study.optimizer.samples(study.plan.batch, study.problem.n)
         )
         if earlier and checkpoint:
-            self.record.restore(earlier, checkpoint["step"], checkpoint["sums"])
+            ended = checkpoint["step"] == study.steps == len(earlier.steps) - 1  # Only its views are missing.
+            self.record.restore(earlier, checkpoint["step"] + ended, checkpoint["sums"])
         # A large step that later shrinks can overshoot by many orders of magnitude and still come back.
         constants = study.problem.constants
         self.scale = max(abs(constants.initial_loss), 1e-100)
@@ -45,7 +47,7 @@ class Fitting:
             study.problem.convex
             and study.plan.lr[-1] * constants.expected_smoothness(study.plan.factor[-1]) < 1
         )
-        self.recorder = Recorder(self.record, self.scale * (1e60 if recovers else 1e12))
+        self.recorder = Recorder(self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics())
         self.module: BlockModule | PlainModule
         self.source: BlockModule | PlainReadings
         if study.loop == "blocks":
@@ -70,7 +72,10 @@ class Fitting:
             for logger in loggers:
                 settings = flatten(self.summary["config"])
                 logger.log_hyperparams({key: v for key, v in settings.items() if key != "measure.steps"})
-            trainer.fit(self.module)
+            if self.record.rows <= self.study.steps:
+                trainer.fit(self.module)
+            else:
+                self.recorder.write([logger for logger in loggers if isinstance(logger, TensorBoard)], 0)
 
         finished = self.record.rows > self.study.steps
         exploded = finished and not abs(self.record.columns["loss"][-1]) <= 1e3 * self.scale

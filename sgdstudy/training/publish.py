@@ -40,7 +40,11 @@ def add_exact_curve(run: Run, study: Study, wanted: bool | str) -> None:
 def assess(run: Run, study: Study, exact_curve: bool | str) -> list[Claim]:
     add_exact_curve(run, study, exact_curve)
     claims = check(run)
-    found = {"claims": [claim.record() for claim in claims], "slopes": facts.slopes(run), "facts": facts.facts(run)}
+    found = {
+        "claims": [claim.record() for claim in claims],
+        "slopes": facts.slopes(run),
+        "facts": facts.facts(run),
+    }
     run.summary |= plain(found)
     return claims
 

@@ -14,7 +14,7 @@ from sgdstudy.problems import Problem
 from sgdstudy.sampling import Sampler
 from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
 from sgdstudy.steppers import team
-from sgdstudy.steppers.optimizers import SGD, as_optimizer
+from sgdstudy.steppers.optimizers import SGD, SVRG, as_optimizer
 from sgdstudy.steppers.plan import MEASURED, Plan
 from sgdstudy.training import sizing
 from sgdstudy.training.devices import resolve_device, resolve_dtype
@@ -116,6 +116,11 @@ class Study:
     @property
     def plain_sgd(self) -> bool:
         return type(self.optimizer) is SGD
+
+    def undefined_metrics(self) -> list[str]:
+        """There is no distance without a minimiser, and φV is not the variance of SVRG's direction."""
+        no_minimiser = self.problem.convex and self.problem.constants.initial_distance_sq is None
+        return ["distance_sq"] * no_minimiser + ["batch_variance_theory"] * isinstance(self.optimizer, SVRG)
 
     @cached_property
     def cost(self) -> np.ndarray:

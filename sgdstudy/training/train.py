@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback
-from lightning.pytorch.utilities import rank_zero_only
 
 from sgdstudy.callbacks.checkpoints import Checkpoints
 from sgdstudy.callbacks.events import TensorBoard
@@ -54,7 +53,8 @@ def train(
         raise InputError(f"measure.exact_curve={exact_curve!r} is not known. Choose auto, true or false.")
     study = Study(problem, schedule, **settings)
     folder = Path(out) if out is not None else None
-    writes = folder is not None and rank_zero_only.rank == 0  # DDP's other processes only read.
+    first = trainers.claim_rank()
+    writes = folder is not None and first  # DDP's other processes only read.
     with files.claim(folder) if folder and writes else nullcontext(), devices.exact_arithmetic(study.device):
         summary = describe(study, options, command)
         earlier = resume.earlier_run(folder, study, summary) if folder else None
@@ -71,13 +71,13 @@ def train(
         board = TensorBoard(folder / files.TENSORBOARD) if folder and True in loggers else None
         loggers = [each for each in (board, *loggers) if each and each is not True]
         stop = Checkpoints(fitting.save if writes else None, seconds)
-        bar = [Progress(fitting.record, study.cost)] if progress and rank_zero_only.rank == 0 else []
+        bar = [Progress(fitting.record, study.cost)] if progress and first else []
         run = fitting.fit(options, [*callbacks, stop, *bar], loggers)
         try:
             claims = assess(run, study, exact_curve) if run.status != "interrupted" else []
         finally:  # The run counts as ended only once its views are written too.
             fitting.save(replace(run, summary=run.summary | {"status": "interrupted"}))
-        if claims and folder and writes:
+        if run.status != "interrupted" and folder and writes:
             publish(run, claims, study, board, report)
             files.write_json(folder / files.SUMMARY, run.summary)
     if stop.signal:

@@ -1,6 +1,7 @@
 """Build a quiet Lightning `Trainer` that uses one device and leaves Slurm alone."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from sgdstudy.errors import InputError
@@ -50,6 +52,14 @@ def effective_options(options: dict[str, Any] | None, loop: str) -> dict[str, An
     if any(word in str(given.get("strategy")) for word in ("spawn", "fork", "notebook")):
         raise InputError(f"trainer.strategy={given['strategy']} would lose the run's tables. Use ddp.")
     return given
+
+
+def claim_rank() -> bool:
+    """Whether this is DDP's first process. Lightning would also take a Slurm task's number for its rank."""
+    first = os.environ.get("LOCAL_RANK", "0") == os.environ.get("NODE_RANK", "0") == "0"
+    if first:
+        rank_zero_only.rank = 0
+    return first
 
 
 @contextmanager

@@ -1,0 +1,197 @@
+"""Every fast path against a plain `torch.optim` loop and per-sample autograd."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from references import KINDS, Twin, assert_same_tables, batches, follow, make_data, make_problem, train_with_weights
+
+import sgdstudy
+from sgdstudy import schedules
+from sgdstudy.steppers import team
+from sgdstudy.training import sizing
+from sgdstudy.training.study import Study
+
+
+@pytest.fixture
+def torch_stepper(monkeypatch):
+    monkeypatch.setattr(team, "uses_numba", lambda *_: False)
+
+
+def assert_follows_loop(problem, schedule, replica=2, **options):
+    run, theta = train_with_weights(problem, schedule, **{"steps": 5, "seeds": 3, "measure_every": 1} | options)
+    expected, rows = follow(problem, run, replica)
+    np.testing.assert_allclose(theta[replica], expected, rtol=0, atol=1e-10)
+    for name in rows[0]:
+        found = run.per_seed(name)[:-1, replica]
+        np.testing.assert_allclose(found, [row[name] for row in rows], rtol=1e-10, atol=1e-10, err_msg=name)
+    if run.config["batch"] != 1 or run.config["measure"]["every"] == 1:
+        weighted = sum(lr * row["grad_norm_sq"] for lr, row in zip(run.steps["lr"], rows, strict=False))
+        assert run.per_seed("sum_lr_grad_norm_sq")[-1, replica] == pytest.approx(weighted, rel=1e-9)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kernel", [True, False])
+def test_linear_steppers_follow_the_loop(request, kernel, kind, sparse):
+    if not kernel:
+        request.getfixturevalue("torch_stepper")
+    assert_follows_loop(make_problem(kind, sparse=sparse), schedules.Sqrt(0.2), batch=7)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(KINDS),
+    st.sampled_from([1, 2, 8, 9, 17, 70]),
+    st.sampled_from([1, 2, 5, 16, 17, 32, 33, 40]),
+    st.sampled_from(["iid", "distinct", "shuffle"]),
+    st.booleans(),
+)
+def test_the_kernel_at_any_shape(kind, d, batch, sampling, sparse):
+    problem = make_problem(kind, d=d, sparse=sparse)
+    assert_follows_loop(problem, schedules.Constant(0.02), batch=batch, sampling=sampling, steps=3)
+
+
+def test_a_pass_over_several_tiles_of_rows():
+    assert_follows_loop(make_problem("multinomial", n=500), schedules.Constant(0.3), steps=2)
+
+
+def test_a_growing_batch():
+    assert_follows_loop(make_problem("binary"), schedules.StagedBatch(0.2, [1, 2]), batch=12, sampling="shuffle")
+
+
+@pytest.mark.parametrize("kind", ["mlp", "cnn"])
+def test_networks_follow_the_loop(kind):
+    assert_follows_loop(make_problem(kind), schedules.Sqrt(0.3), batch=6, sampling="distinct", steps=3)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "sigmoid", "relu"])
+def test_each_activation(activation):
+    problem = sgdstudy.MLP(*make_data("multinomial"), hidden=4, activation=activation)
+    assert_follows_loop(problem, schedules.Constant(0.3), batch=4, steps=2)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "mlp"])
+def test_a_path_depends_on_neither_company_nor_blocks_nor_measuring(kind, monkeypatch):
+    problem, options = make_problem(kind), {"batch": 4, "steps": 150}
+    _, alone = train_with_weights(problem, seeds=1, measure_every=1, **options)
+    run, among = train_with_weights(problem, seeds=64, measure_every=50, **options)
+    monkeypatch.setattr(sizing, "block_ends", lambda cost, *_: [*range(7, len(cost) - 1, 7), len(cost)])
+    chopped, in_blocks = train_with_weights(problem, seeds=64, measure_every=50, **options)
+    np.testing.assert_allclose(among[0], alone[0], rtol=0, atol=1e-10)
+    np.testing.assert_allclose(in_blocks, among, rtol=0, atol=1e-10)
+    assert_same_tables(run, chopped)
+    assert len(np.unique(among[:, 0])) == 64
+
+
+def test_parked_groups_equal_one_group(torch_stepper, monkeypatch):
+    problem, options = make_problem("binary"), {"steps": 30, "seeds": 5, "batch": 4, "optimizer": "adam"}
+    monkeypatch.setattr(sizing, "block_ends", lambda cost, *_: [10, 20, len(cost)])
+    whole = sgdstudy.train(problem, **options)
+
+    def parked(study, groups=None):
+        groups, placed = team.split(5, 3), problem.to(study.device, study.dtype)
+        members = [team.Parked(partial(team.make_stepper, placed, study.plan, g, study.optimizer)) for g in groups]
+        return team.Team(members, study.plan, groups)
+
+    monkeypatch.setattr(Study, "team", parked)
+    assert_same_tables(whole, sgdstudy.train(problem, **options))
+
+
+class Normalised(torch.optim.Optimizer):
+    """Takes a norm over each whole parameter, which would couple stacked replicas."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            closure and closure()
+        for p in self.param_groups[0]["params"]:
+            p -= self.param_groups[0]["lr"] * p.grad / p.grad.norm()
+
+
+LBFGS = partial(torch.optim.LBFGS, max_iter=3)
+
+
+@pytest.mark.parametrize("kind", ["binary", "mlp"])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("momentum", partial(torch.optim.SGD, momentum=0.9)),
+        ("adam", torch.optim.Adam),
+        (torch.optim.RMSprop, torch.optim.RMSprop),
+        (torch.optim.Adafactor, torch.optim.Adafactor),
+        (LBFGS, LBFGS),
+        (Normalised, Normalised),
+    ],
+)
+def test_optimisers_match_torch(kind, ours, theirs):
+    problem = make_problem(kind)
+    run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=8, steps=12, seeds=3)
+    np.testing.assert_allclose(theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10)
+    assert {claim["verdict"] for claim in run.summary["claims"]} == {"not_applicable"}
+
+
+def test_a_factory_keeps_its_own_step():
+    run = sgdstudy.train(make_problem("ridge"), optimizer=lambda p: torch.optim.AdamW(p, lr=0.007), steps=3, seeds=1)
+    assert run.steps["lr"][0] == 0.007
+
+
+@pytest.mark.parametrize("kind", ["multinomial", "mlp"])
+def test_svrg_matches_its_definition(kind):
+    problem, optimizer = make_problem(kind), sgdstudy.optimizers.SVRG(epoch=3)
+    options = {"batch": 4, "steps": 7, "seeds": 2, "measure_every": 1}
+    run, theta = train_with_weights(problem, schedules.Constant(0.1), optimizer=optimizer, **options)
+    twin, errors = Twin(problem), []
+    for step, rows in enumerate(batches(run, 1)):
+        gradients = twin.per_sample(range(problem.n))[1]
+        if step % 3 == 0:
+            snapshot = gradients
+        direction = (gradients - snapshot)[rows].mean(0) + snapshot.mean(0)
+        errors.append(float((direction - gradients.mean(0)).square().sum()))
+        twin = twin.at(twin.theta - 0.1 * direction)
+    np.testing.assert_allclose(theta[1], twin.theta, rtol=0, atol=1e-10)
+    np.testing.assert_allclose(run.per_seed("batch_variance")[:-1, 1], errors, atol=1e-10)
+    assert run.steps["samples"].iat[-1] == 7 * 2 * 4 + 3 * problem.n
+    assert run.steps["batch_variance_theory"].isna().all()
+
+
+def test_svrg_has_no_floor():
+    run = sgdstudy.train(make_problem("ridge"), optimizer="svrg", batch=8, steps=900, seeds=2)
+    assert run.per_seed("suboptimality")[-1].max() < 1e-12
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("ridge", "sgd"), ("multinomial", "momentum"), ("mlp", "sgd"), ("cnn", "adam")])
+def test_the_plain_loop_gives_the_same_table(kind, optimizer):
+    options = {"steps": 21, "batch": 6, "seeds": 1, "dtype": "float64", "measure_every": 4, "sampling": "distinct"}
+    problem, schedule = make_problem(kind), schedules.StagedBatch(0.05, [9]) if kind == "mlp" else schedules.Staged(0.05, [5, 5])
+    blocks, plain = (sgdstudy.train(problem, schedule, optimizer=optimizer, loop=loop, **options) for loop in ("blocks", "plain"))
+    assert_same_tables(blocks, plain)
+
+
+def test_the_plain_loop_takes_trainer_options():
+    problem, options = make_problem("binary"), {"steps": 10, "batch": 8, "seeds": 1}
+    blocks = sgdstudy.train(problem, **options)
+    assert_same_tables(blocks, sgdstudy.train(problem, loop="plain", trainer={"accumulate_grad_batches": 4}, **options))
+    clipped = sgdstudy.train(problem, loop="plain", trainer={"gradient_clip_val": 0.01}, **options)
+    assert clipped.steps["batch_grad_norm_sq"][0] == pytest.approx(blocks.steps["batch_grad_norm_sq"][0])
+    assert clipped.final("loss")[0] > blocks.final("loss")[0]
+    assert {claim["verdict"] for claim in clipped.summary["claims"]} == {"not_applicable"}
+    short = sgdstudy.train(problem, loop="plain", trainer={"max_steps": 4}, **options)
+    assert (short.status, len(short.steps)) == ("interrupted", 4)
+
+
+def test_the_plain_module_fits_in_any_trainer():
+    import lightning
+
+    problem, meter = make_problem("ridge"), sgdstudy.callbacks.GradientVariance()
+    module = sgdstudy.PlainModule(sgdstudy.Study(problem, steps=9, batch=8, loop="plain"))
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    lightning.Trainer(max_epochs=1, callbacks=[meter], **options).fit(module)
+    run = sgdstudy.train(problem, steps=9, batch=8, seeds=1)
+    np.testing.assert_allclose(list(meter.history["variance_estimate"].values()), run.steps["variance_estimate"][:9])
