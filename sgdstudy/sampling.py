@@ -20,7 +20,7 @@ IID, DISTINCT, SHUFFLE = range(3)
 
 
 @register_jitable
-def uniform(key: Any, counter: Any, n: Any) -> Any:
+def uniform(key, counter, n):  # type: ignore[no-untyped-def]  # Triton would evaluate annotations.
     """Output number `counter` of the SplitMix64 stream `key`, scaled to 0 … n − 1 for n < 2³¹.
 
     The arithmetic is wrapping int64, so each right shift is masked to make it logical.

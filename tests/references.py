@@ -136,7 +136,7 @@ def assert_same_tables(a, b, tolerance=1e-10):
     for left, right in ((a.steps, b.steps), (a.seeds, b.seeds)):
         assert list(left) == list(right)
         for name in left:
-            np.testing.assert_allclose(left[name], right[name], rtol=100 * tolerance, atol=tolerance, err_msg=name)
+            np.testing.assert_allclose(left[name], right[name], rtol=tolerance, atol=tolerance, err_msg=name)
 
 
 def ridge_by_enumeration(X, y, l2, lrs):

@@ -115,7 +115,7 @@ class Normalised(torch.optim.Optimizer):
             p -= self.param_groups[0]["lr"] * p.grad / p.grad.norm()
 
 
-LBFGS = partial(torch.optim.LBFGS, max_iter=3)
+LBFGS = partial(torch.optim.LBFGS, max_iter=2, history_size=1)
 
 
 @pytest.mark.parametrize("kind", ["binary", "mlp"])
@@ -132,7 +132,7 @@ LBFGS = partial(torch.optim.LBFGS, max_iter=3)
 )
 def test_optimisers_match_torch(kind, ours, theirs):
     problem = make_problem(kind)
-    run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=8, steps=12, seeds=3)
+    run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=24, steps=8, seeds=3)
     np.testing.assert_allclose(theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10)
     assert {claim["verdict"] for claim in run.summary["claims"]} == {"not_applicable"}
 

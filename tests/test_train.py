@@ -171,7 +171,7 @@ def test_bad_problems():
     X, y = make_data("binary")
     for make, message in [
         (lambda: sgdstudy.Logistic(X * np.nan, y), "nan|NaN"),
-        (lambda: sgdstudy.Logistic(X, 0 * y), "one class"),
+        (lambda: sgdstudy.Logistic(X, 0 * y), "two classes"),
         (lambda: sgdstudy.Ridge(X, y, l2=-1), "problem.l2=-1"),
         (lambda: sgdstudy.Ridge(0 * X, y), "longest row"),
         (lambda: sgdstudy.CNN(X, y), "problem=mlp"),

@@ -120,11 +120,11 @@ def compare(
         "plain": lambda: step_time(Plain(make()), batches, steps),
         "ours": lambda: step_time(Plain(make()), batches, steps, meters=True),
         "logged": lambda: step_time(Plain(make()), batches, steps, True, TensorBoardLogger(folder)),
-        "backpack_variance": lambda: step_time(
+        "BackPACK Variance": lambda: step_time(
             BackPack(make(), backpack.extensions.Variance()), batches, steps
         ),
-        "backpack_l2": lambda: step_time(BackPack(make(), backpack.extensions.BatchL2Grad()), batches, steps),
-        "opacus_ghost": lambda: step_time(Opacus(make()), batches, steps),
+        "BatchL2Grad": lambda: step_time(BackPack(make(), backpack.extensions.BatchL2Grad()), batches, steps),
+        "Opacus ghost": lambda: step_time(Opacus(make()), batches, steps),
     }
     rounds = [{name: run() for name, run in variants.items()} for _ in range(ROUNDS)]
     return {name: min(times[name] for times in rounds) for name in variants}
@@ -142,13 +142,8 @@ def rows() -> Iterator[dict]:
         cheapest = min(value for name, value in added.items() if name != "ours")
         yield {
             "network": network,
-            "plain_step_us": round(plain),
-            **{f"{name}_added_us": round(value) for name, value in added.items()},
-            "ours_over_cheapest_peer": round(added["ours"] / cheapest, 2),
-            "tensorboard_added_us": round(logged - times["ours"]),
+            "plain step, µs": plain,
+            **{f"{name}, +µs": value for name, value in added.items()},
+            "ours ÷ cheapest peer": added["ours"] / cheapest,
+            "TensorBoard, +µs": logged - times["ours"],
         }
-
-
-if __name__ == "__main__":
-    for row in rows():
-        print(row)

@@ -105,15 +105,15 @@ class Problem:
         raise NotImplementedError
 
     def as_module(self) -> torch.nn.Module:
-        """An ordinary module at θ_0, whose trainable parameters, in order, make up θ."""
+        """An ordinary module at θ_0 on the CPU, whose trainable parameters, in order, make up θ."""
         raise NotImplementedError
 
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Σ ℓ_i from the outputs of `as_module()`."""
         raise NotImplementedError
 
-    def batch_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs and targets of `rows`, for `as_module()`."""
+    def batch_tensors(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The inputs and targets of `rows`, for `as_module()`, on the CPU."""
         raise NotImplementedError
 
     def load_tensors(self) -> None:

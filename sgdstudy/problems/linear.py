@@ -202,10 +202,10 @@ class Linear(Problem):
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.loss.value_and_residual(outputs.T, y)[0].sum()
 
-    def batch_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def batch_tensors(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         x = self.X[rows.numpy()]
         x, y = x.toarray() if self.sparse else x, self.y[rows.numpy()]
-        return torch.tensor(x, dtype=self.dtype), torch.tensor(y, dtype=self.dtype)
+        return torch.tensor(x, dtype=dtype), torch.tensor(y, dtype=dtype)
 
 
 class Ridge(Linear):

@@ -28,6 +28,11 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """Real numbers in `dtype`, and labels or token ids in int64."""
+    return torch.as_tensor(np.require(array, requirements=["C", "W"])).to(dtype if array.dtype.kind == "f" else torch.int64)
+
+
 def aligned(y: Tensor, outputs: Tensor) -> Tensor:
     """Real targets [b] beside outputs [b, 1], which a loss would otherwise broadcast to [b, b]."""
     return y[:, None] if y.is_floating_point() and outputs.shape == (*y.shape, 1) else y
@@ -81,13 +86,9 @@ class Network(Problem):
             raise InputError(f"y ({y.dtype}) holds text, NaN or infinity. A network needs finite numbers.")
         return X, y
 
-    def tensor(self, array: np.ndarray) -> Tensor:
-        kind = self.dtype if array.dtype.kind == "f" else torch.int64
-        return torch.as_tensor(np.require(array, requirements=["C", "W"])).to(self.device, kind)
-
     def inspect(self) -> None:
         """Run a few rows, to learn the cost of a sample and how `loss` reduces over a batch."""
-        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, 13).long())
+        x, y = self.some_rows(13)
         widths = [x.numel()]
         hooks = [
             layer.register_forward_hook(lambda _, __, out: widths.append(getattr(out, "numel", int)()))
@@ -126,25 +127,36 @@ class Network(Problem):
         return self.theta_0.to(self.device, self.dtype)
 
     def as_module(self) -> nn.Module:
-        return copy.deepcopy(self.module).to(self.device, self.dtype)
+        return copy.deepcopy(self.module).to(self.dtype)
 
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         value = self.loss(outputs, aligned(y, outputs))
         return value if self.is_sum else (value.mean() if value.ndim else value) * len(y)
 
-    def batch_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self.tensor(self.X[rows.numpy()]), self.tensor(self.y[rows.numpy()])
+    def batch_tensors(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return as_tensor(self.X[rows.numpy()], dtype), as_tensor(self.y[rows.numpy()], dtype)
+
+    def some_rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """Evenly spaced rows, for `self.module`."""
+        return self.batch_tensors(torch.linspace(0, self.n - 1, count).long(), self.theta_0.dtype)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Any:
         _ = self.constants  # Estimated once, here, and shared by each copy.
         return super().to(device, dtype)
 
     def load_tensors(self) -> None:
-        self.inputs, self.targets = self.tensor(self.X), self.tensor(self.y)
-        self.heldout_tensors = [self.tensor(array) for array in self.heldout_data or ()]
-        self.working, self.weights = self.as_module(), self.initial().clone()
-        self.parameters = trainable(self.working)
-        vector_to_parameters(self.weights, self.parameters)  # Each becomes a view of `weights`.
+        arrays = self.X, self.y, *(self.heldout_data or ())
+        self.inputs, self.targets, *self.heldout_tensors = (as_tensor(a, self.dtype).to(self.device) for a in arrays)
+        # The working copy's trainable parameters are views of `weights`.
+        self.weights, originals = self.initial().clone(), trainable(self.module)
+        parts = self.weights.split([parameter.numel() for parameter in originals])
+        self.parameters = [nn.Parameter(part.view(p.shape)) for part, p in zip(parts, originals, strict=True)]
+        moved: dict[int, Any] = {id(p): own for p, own in zip(originals, self.parameters, strict=True)}
+        for fixed in (*self.module.parameters(), *self.module.buffers()):
+            if id(fixed) not in moved:
+                value = fixed.detach().to(self.device, self.dtype if fixed.is_floating_point() else None, copy=True)
+                moved[id(fixed)] = nn.Parameter(value, False) if isinstance(fixed, nn.Parameter) else value
+        self.working = copy.deepcopy(self.module, moved)
         self.meter = SampleNorms(self.working)
         if not self.built_in:
             self.require_exact_norms()
@@ -193,8 +205,7 @@ class Network(Problem):
         module = copy.deepcopy(self.module)
         parameters = trainable(module)
         vector_to_parameters(theta.to("cpu", self.theta_0.dtype), parameters)
-        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, min(self.n, CURVATURE_ROWS)).long())
-        x, y = (t.to("cpu", self.theta_0.dtype if t.is_floating_point() else None) for t in (x, y))
+        x, y = self.some_rows(min(self.n, CURVATURE_ROWS))
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
             loss = self.summed_loss(module(x), y) / len(y)
             parts = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
@@ -214,7 +225,7 @@ class Network(Problem):
 
     @cached_property
     def constants(self) -> Constants:
-        x, y = self.batch_tensors(torch.linspace(0, self.n - 1, min(self.n, CURVATURE_ROWS)).long())
+        x, y = self.some_rows(min(self.n, CURVATURE_ROWS))
         with torch.no_grad():
             loss = self.summed_loss(self.module(x), y) / len(y) + self.l2 / 2 * self.theta_0.square().sum()
         notes = [

@@ -59,7 +59,9 @@ def newton_step(X: Any, y: np.ndarray, loss: Loss, l2: float, at: Point, squares
     scale = diagonal**-0.5
     scaled = LinearOperator((len(scale),) * 2, lambda flat: scale * hessian(scale * flat), dtype=float)
     limit = min(MAX_CG_STEPS, 10 * len(scale))
-    return (scale * cg(scaled, scale * at.gradient.ravel(), rtol=rtol, maxiter=limit)[0]).reshape(shape)
+    with np.errstate(all="ignore"):  # Once ∇F is all rounding, it may lie where a singular H is 0.
+        step = cg(scaled, scale * at.gradient.ravel(), rtol=rtol, maxiter=limit)[0]
+    return (scale * step).reshape(shape) if np.isfinite(step).all() else np.zeros(shape)
 
 
 def solve(X: Any, y: np.ndarray, loss: Loss, l2: float, outputs: int, precondition: bool) -> Solution:

@@ -38,8 +38,7 @@ class Batches:
         key = plan.sampler.keys(range(1))
         for step in range(self.start, plan.steps):
             for rows in plan.rows(key, step, step + 1).view(self.world, self.parts, -1)[self.rank]:
-                x, y = self.study.problem.batch_tensors(rows)
-                yield tuple(t.to(self.study.dtype) if t.is_floating_point() else t for t in (x, y))  # type: ignore[misc]
+                yield self.study.problem.batch_tensors(rows, self.study.dtype)
 
 
 class PlainModule(LightningModule):
