@@ -23,28 +23,46 @@ from sgdstudy.training import devices
 from sgdstudy.training.study import Study
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-GROWING = {"schedule": schedules.StagedBatch(0.05, [3, 2]), "batch": 5, "steps": 9, "seeds": 3, "measure_every": 2}
+GROWING = {
+    "schedule": schedules.StagedBatch(0.05, [3, 2]),
+    "batch": 5,
+    "steps": 9,
+    "seeds": 3,
+    "measure_every": 2,
+}
 
 
 def compare_interpreted_kernel():
+    torch.set_num_threads(1)  # The interpreter is not thread-safe.
     for kind, sampling, d in [("ridge", "iid", 5), ("binary", "iid", 200), ("binary", "shuffle", 3)]:
         problem = make_problem(kind, d=d)
         team.make_stepper = TorchStepper
         expected = sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING)
         team.make_stepper = lambda problem, plan, replicas, _: TritonStepper(problem, plan, replicas)
-        assert_same_tables(sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING), expected, 1e-12)
+        assert_same_tables(
+            sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING), expected, 1e-12
+        )
 
 
 def test_the_triton_kernel_in_the_interpreter():
     """Triton reads TRITON_INTERPRET on import, so this needs a process of its own."""
     pytest.importorskip("triton")
     code = "import test_cuda; test_cuda.compare_interpreted_kernel()"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        check=True,
+    )
 
 
 @pytest.mark.parametrize(
     ("capability", "kind", "sampling", "dtype", "batch"),
-    [(80, "binary", "iid", "float64", 64), (90, "binary", "iid", "float64", 1), (90, "ridge", "distinct", "float32", 8)],
+    [
+        (80, "binary", "iid", "float64", 64),
+        (90, "binary", "iid", "float64", 1),
+        (90, "ridge", "distinct", "float32", 8),
+    ],
 )
 def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
@@ -54,10 +72,18 @@ def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, tm
     from sgdstudy.steppers.triton_kernel import advance
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    study = Study(make_problem(kind, d=64), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu")
-    arguments, constants = TritonStepper(study.problem.to(study.device, study.dtype), study.plan, range(2)).launch_arguments(0, 4)
-    signature = dict(zip(advance.arg_names, map(mangle_type, arguments), strict=False)) | dict.fromkeys(constants, "constexpr")
-    kernel = triton.compile(triton.compiler.ASTSource(advance, signature, constants), GPUTarget("cuda", capability, 32))
+    study = Study(
+        make_problem(kind, d=64), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu"
+    )
+    arguments, constants = TritonStepper(
+        study.problem.to(study.device, study.dtype), study.plan, range(2)
+    ).launch_arguments(0, 4)
+    signature = dict(zip(advance.arg_names, map(mangle_type, arguments), strict=False)) | dict.fromkeys(
+        constants, "constexpr"
+    )
+    kernel = triton.compile(
+        triton.compiler.ASTSource(advance, signature, constants), GPUTarget("cuda", capability, 32)
+    )
     assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
 
 
@@ -96,9 +122,15 @@ def test_a_block_mixes_no_devices_and_reads_nothing_back(kind, optimizer, sampli
     problem.heldout_data = problem.X, problem.y
     study = Study(problem, optimizer=optimizer, sampling=sampling, device="cpu", **GROWING)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stepper = TorchStepper(problem.to(torch.device("cuda", 0), study.dtype), study.plan, range(3), study.optimizer)
+        stepper = TorchStepper(
+            problem.to(torch.device("cuda", 0), study.dtype), study.plan, range(3), study.optimizer
+        )
         readings = team.Team([stepper], study.plan, [range(3)]).advance(0, 10)
-        metrics = {k: v for meter in (GradientNorm(), GradientVariance(), Suboptimality()) for k, v in meter.metrics(readings).items()}
+        metrics = {
+            k: v
+            for meter in (GradientNorm(), GradientVariance(), Suboptimality())
+            for k, v in meter.metrics(readings).items()
+        }
         reduced = Record(study.plan, 3, study.plan.batch).reduce(metrics, readings, 10)
         assert {series.values.device.type for series in reduced.values()} == {"cuda"}
         assert ("mean", "heldout_loss") in reduced and ("sums", "sum_lr_grad_norm_sq") in reduced
@@ -121,12 +153,16 @@ def test_tf32_is_off_during_a_run_and_put_back():
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize(("optimizer", "sampling"), [("sgd", "iid"), ("sgd", "shuffle"), ("adam", "distinct"), ("svrg", "iid")])
+@pytest.mark.parametrize(
+    ("optimizer", "sampling"), [("sgd", "iid"), ("sgd", "shuffle"), ("adam", "distinct"), ("svrg", "iid")]
+)
 @pytest.mark.parametrize("kind", [*KINDS, "sparse", "mlp", "cnn"])
 def test_the_gpu_matches_the_cpu_and_itself(kind, optimizer, sampling):
     problem = make_problem("multinomial", sparse=True) if kind == "sparse" else make_problem(kind)
     options = GROWING | {"steps": 60, "optimizer": optimizer, "sampling": sampling, "dtype": "float64"}
-    cpu, gpu, again = (sgdstudy.train(problem, device=device, **options) for device in ("cpu", "cuda", "cuda"))
+    cpu, gpu, again = (
+        sgdstudy.train(problem, device=device, **options) for device in ("cpu", "cuda", "cuda")
+    )
     assert_same_tables(gpu, cpu, 1e-9)
     np.testing.assert_array_equal(gpu.seeds, again.seeds)
 

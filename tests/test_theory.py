@@ -33,12 +33,21 @@ def test_the_critical_step_of_one_long_row():
 
 def test_the_floor_is_the_curves_limit():
     run = sgdstudy.train(make_problem("ridge"), batch=4, steps=3000, seeds=1, exact_curve=True)
-    assert run.constants["exact_floor"] == pytest.approx(run.steps["expected_suboptimality"].iat[-1], rel=1e-9)
+    assert run.constants["exact_floor"] == pytest.approx(
+        run.steps["expected_suboptimality"].iat[-1], rel=1e-9
+    )
 
 
 @pytest.mark.parametrize("sampling", ["iid", "distinct"])
 def test_seed_means_match_the_exact_moments(sampling):
-    run = sgdstudy.train(make_problem("ridge"), schedules.StagedBatch(0.05, [20, 20]), batch=3, sampling=sampling, steps=60, seeds=2048)
+    run = sgdstudy.train(
+        make_problem("ridge"),
+        schedules.StagedBatch(0.05, [20, 20]),
+        batch=3,
+        sampling=sampling,
+        steps=60,
+        seeds=2048,
+    )
     rows = run.steps.loc[run.checkpoints[1:]]
     for name in ridge.CURVES:
         assert (abs(rows[name] - rows[f"expected_{name}"]) < 5 * rows[f"{name}_sem"]).all(), name
@@ -50,9 +59,13 @@ def test_against_the_independent_oracle(real_data):
     spec = importlib.util.spec_from_file_location("oracle", path)
     spec.loader.exec_module(oracle := importlib.util.module_from_spec(spec))
     reference = oracle.RidgeOracle(*make_data("ridge"), 0.05)
-    run = sgdstudy.train(make_problem("ridge"), schedules.Constant(0.05), batch=4, sampling="distinct", steps=50, seeds=1024)
+    run = sgdstudy.train(
+        make_problem("ridge"), schedules.Constant(0.05), batch=4, sampling="distinct", steps=50, seeds=1024
+    )
     expected = reference.trajectory(np.zeros(5), np.full(50, 0.05), 4, replace=False)
-    for ours, theirs in zip(ridge.CURVES, ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True):
+    for ours, theirs in zip(
+        ridge.CURVES, ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True
+    ):
         np.testing.assert_allclose(run.steps[f"expected_{ours}"], expected[theirs], rtol=1e-10)
         assert (abs(run.steps[ours] - expected[theirs]) < 5 * run.steps[f"{ours}_sem"] + 1e-12).all()
     assert run.constants["critical_step"] == pytest.approx(reference.critical_step(4, False))
@@ -88,11 +101,16 @@ def test_bounds_at_step_ten_by_hand(schedule, by_hand):
 
 @pytest.mark.parametrize("name", ["Constant", "Inverse", "Sqrt", "Poly", "Staged", "StagedBatch", "Cosine"])
 def test_no_bound_lies_below_the_exact_expectation(name):
-    run = sgdstudy.train(make_problem("ridge", l2=1.0), getattr(schedules, name)(), batch=2, steps=400, seeds=64)
+    run = sgdstudy.train(
+        make_problem("ridge", l2=1.0), getattr(schedules, name)(), batch=2, steps=400, seeds=64
+    )
     steps, claims = Evidence(run).t, {claim.id: claim for claim in check(run)}
     checked = [bound for bound in BOUNDS if bound.quantity.metric and claims[bound.id].comparison]
     for bound in checked:
-        assert (run.steps[f"expected_{bound.quantity.metric}"].to_numpy()[steps] <= claims[bound.id].comparison.theory).all()
+        assert (
+            run.steps[f"expected_{bound.quantity.metric}"].to_numpy()[steps]
+            <= claims[bound.id].comparison.theory
+        ).all()
     assert checked and "violated" not in verdicts(run).values()
 
 
@@ -101,7 +119,14 @@ def test_correct_runs_are_never_violated(kind):
     problem = make_problem(kind)
     for seed in range(20):
         schedule = (schedules.Constant(), schedules.Inverse(), schedules.Sqrt(), schedules.Staged())[seed % 4]
-        run = sgdstudy.train(problem, schedule, batch=(1, 8, 64)[seed % 3], steps=600, seed=seed, measure_every=1 + seed // 15 * 99)
+        run = sgdstudy.train(
+            problem,
+            schedule,
+            batch=(1, 8, 64)[seed % 3],
+            steps=600,
+            seed=seed,
+            measure_every=1 + seed // 15 * 99,
+        )
         assert "violated" not in verdicts(run).values(), seed
         assert list(verdicts(run).values()).count("consistent") >= 5
 
@@ -111,7 +136,11 @@ def test_a_loop_with_the_wrong_step_is_caught(factor, monkeypatch):
     from dataclasses import replace
 
     start = NumbaStepper.__init__
-    monkeypatch.setattr(NumbaStepper, "__init__", lambda self, problem, plan, seeds: start(self, problem, replace(plan, lr=factor * plan.lr), seeds))
+    monkeypatch.setattr(
+        NumbaStepper,
+        "__init__",
+        lambda self, problem, plan, seeds: start(self, problem, replace(plan, lr=factor * plan.lr), seeds),
+    )
     found = verdicts(sgdstudy.train(make_problem("ridge"), steps=200))
     assert found["exact-moments"] == "violated"
     assert factor > 0.5 or found["gower-const"] == found["descent"] == "violated"
@@ -139,6 +168,9 @@ def test_one_seed_tests_no_expectation():
 
 def test_slope_intervals_cover():
     rng, x = np.random.default_rng(0), np.geomspace(10, 100, 12)
-    fits = [fit_slope(x, x[:, None] ** (-1 + 0.1 * rng.normal(size=64)) * rng.chisquare(3, (12, 64))) for _ in range(200)]
+    fits = [
+        fit_slope(x, x[:, None] ** (-1 + 0.1 * rng.normal(size=64)) * rng.chisquare(3, (12, 64)))
+        for _ in range(200)
+    ]
     true = -1 + 0.01 * np.log(x).mean()  # The slope of E x^(−1 + 0.1Z).
     assert 0.88 < np.mean([fit.low < true < fit.high for fit in fits]) < 0.99

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
+from peers import jax_study, loops
 
 import sgdstudy
-from peers import jax_study, loops
 from sgdstudy import data, schedules
 
 LR, L2, ROUNDS = 0.01, 0.01, 5
@@ -55,12 +55,18 @@ def network(kind: str, source: str, **options: Any) -> Any:
     if source == "digits":
         digits = data.load("digits", classify=True, network=True, holdout=0)
         return make(digits.X, digits.y)
-    return make(np.random.default_rng(0).standard_normal((4096, 1, 28, 28), np.float32), np.arange(4096) % 10, **options)
+    return make(
+        np.random.default_rng(0).standard_normal((4096, 1, 28, 28), np.float32),
+        np.arange(4096) % 10,
+        **options,
+    )
 
 
 def ours(problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any) -> Callable[[], Any]:
     settings = {"schedule": schedules.Sqrt(LR), "device": "cpu"} | settings
-    return partial(sgdstudy.train, problem, batch=batch, seeds=seeds, steps=steps, measure_every=every, **settings)
+    return partial(
+        sgdstudy.train, problem, batch=batch, seeds=seeds, steps=steps, measure_every=every, **settings
+    )
 
 
 @cache
@@ -76,13 +82,30 @@ def product_floor(problem: Any, batch: int, every: int) -> float:
     return 1e9 * (batch * per_row + exact / every) / flops_per_second()
 
 
-def against_jax(label: str, problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any) -> Row:
+def against_jax(
+    label: str, problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any
+) -> Row:
     """JAX always draws with replacement, at a fixed batch. For the full batch it runs one seed, as we do."""
     size = problem.n if batch == "full" else settings.pop("mean_batch", batch)
     peer = jax_study.linear(problem, LR, size, seeds, steps, every)
-    mine, theirs = (1e9 * t / (seeds * steps) for t in side_by_side(ours(problem, batch, seeds, steps, every, **settings), peer))
-    shape = {"problem": label, "n × d": f"{problem.n} × {problem.d}", "batch": batch, "seeds": seeds, "steps": steps}
-    return shape | {"exact every": every, "ours, ns": mine, "JAX, ns": theirs, "floor, ns": product_floor(problem, size, every), "speed-up": theirs / mine}
+    mine, theirs = (
+        1e9 * t / (seeds * steps)
+        for t in side_by_side(ours(problem, batch, seeds, steps, every, **settings), peer)
+    )
+    shape = {
+        "problem": label,
+        "n × d": f"{problem.n} × {problem.d}",
+        "batch": batch,
+        "seeds": seeds,
+        "steps": steps,
+    }
+    return shape | {
+        "exact every": every,
+        "ours, ns": mine,
+        "JAX, ns": theirs,
+        "floor, ns": product_floor(problem, size, every),
+        "speed-up": theirs / mine,
+    }
 
 
 def convex() -> Iterator[Row]:
@@ -97,7 +120,10 @@ def convex() -> Iterator[Row]:
     ]:
         rows.append(against_jax(kind, linear(kind), *settings))
         yield rows[-1]
-    yield {"problem": "geometric mean", "speed-up": float(np.exp(np.mean([np.log(row["speed-up"]) for row in rows])))}
+    yield {
+        "problem": "geometric mean",
+        "speed-up": float(np.exp(np.mean([np.log(row["speed-up"]) for row in rows]))),
+    }
 
 
 def shapes() -> Iterator[Row]:
@@ -120,7 +146,9 @@ def shapes() -> Iterator[Row]:
     yield against_jax("staged_batch", logistic, 32, 32, 4_000, 1000, schedule=growing, mean_batch=120)
 
 
-def compared(label: str, peer: str, mine: Any, count: int, theirs: Any, their_count: int, rounds: int = 3) -> Row:
+def compared(
+    label: str, peer: str, mine: Any, count: int, theirs: Any, their_count: int, rounds: int = 3
+) -> Row:
     a, b = side_by_side(mine, theirs, rounds=rounds)
     a, b = 1e6 * a / count, 1e6 * b / their_count
     return {"case": label, "peer": peer, "ours, µs": a, "peer, µs": b, "speed-up": b / a}
@@ -139,24 +167,45 @@ def loop() -> Iterator[Row]:
         ("CNN, 28 × 28", network("cnn", "images"), 2, 500, "sgd"),
     ]
     for label, problem, seeds, steps, optimizer in cases:
-        mine, theirs = ours(problem, 64, seeds, steps, steps, optimizer=optimizer), loops.pytorch(problem, LR, 64, steps // 2, optimizer)
-        yield compared(f"{label}, seeds={seeds}", "PyTorch loop", mine, seeds * steps, theirs, steps // 2, rounds=2)
+        mine, theirs = (
+            ours(problem, 64, seeds, steps, steps, optimizer=optimizer),
+            loops.pytorch(problem, LR, 64, steps // 2, optimizer),
+        )
+        yield compared(
+            f"{label}, seeds={seeds}", "PyTorch loop", mine, seeds * steps, theirs, steps // 2, rounds=2
+        )
 
 
 def others() -> Iterator[Row]:
     """Beside the other peers, for each seed-step."""
     mlp, logistic = network("mlp", "digits"), linear("logistic")
-    yield compared("MLP 64-32-10, seeds=32", "JAX", ours(mlp, 64, 32, 2000, 2000), 64_000, jax_study.mlp(mlp, LR, 64, 32, 2000), 64_000)
+    yield compared(
+        "MLP 64-32-10, seeds=32",
+        "JAX",
+        ours(mlp, 64, 32, 2000, 2000),
+        64_000,
+        jax_study.mlp(mlp, LR, 64, 32, 2000),
+        64_000,
+    )
     steps = 200 * logistic.n
     mine = ours(logistic, 1, 1, steps, steps)
-    yield compared("logistic, batch 1, one seed", "scikit-learn, measuring nothing", mine, steps, loops.scikit_learn(logistic, LR, steps), steps)
+    yield compared(
+        "logistic, batch 1, one seed",
+        "scikit-learn, measuring nothing",
+        mine,
+        steps,
+        loops.scikit_learn(logistic, LR, steps),
+        steps,
+    )
     with tempfile.TemporaryDirectory() as folder:
 
         def logged() -> None:
             ours(logistic, 64, 32, 1000, 1, out=tempfile.mkdtemp(dir=folder), report=False)()
 
         script = loops.lightning_script(logistic, LR, 64, 300, folder)
-        yield compared("logistic, exact at every step, logged", "Lightning script", logged, 32_000, script, 300)
+        yield compared(
+            "logistic, exact at every step, logged", "Lightning script", logged, 32_000, script, 300
+        )
 
 
 def commands() -> Iterator[Row]:
@@ -180,9 +229,15 @@ def commands() -> Iterator[Row]:
 def gpu() -> Iterator[Row]:
     """On one card, for each seed-step. The floor is the time to stream the batch's rows from its memory."""
     source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    bandwidth = 2 * len(source) / side_by_side(lambda: (source.clone(), torch.cuda.synchronize()), rounds=20)[0]
+    bandwidth = (
+        2 * len(source) / side_by_side(lambda: (source.clone(), torch.cuda.synchronize()), rounds=20)[0]
+    )
     logistic, mlp = linear("logistic"), network("mlp", "digits")
-    cases = [(logistic, batch, seeds, 20_000 if seeds == 64 else 5_000) for batch in (1, 64) for seeds in (64, 4096)]
+    cases = [
+        (logistic, batch, seeds, 20_000 if seeds == 64 else 5_000)
+        for batch in (1, 64)
+        for seeds in (64, 4096)
+    ]
     for problem, batch, seeds, steps in [*cases, (mlp, 64, 256, 5_000)]:
         runs = [ours(problem, batch, seeds, steps, 1000 if problem.convex else steps, device="cuda")]
         if jax_study.has_gpu():
@@ -190,8 +245,16 @@ def gpu() -> Iterator[Row]:
             runs.append(peer(problem, LR, batch, seeds, steps, platform="gpu"))
         mine, *theirs = (1e9 * t / (seeds * steps) for t in side_by_side(*runs, rounds=2))
         floor = 1e9 * batch * problem.X[0].nbytes / bandwidth
-        row = {"problem": problem.settings()["name"], "batch": batch, "seeds": seeds, "ours, ns": mine, "× the floor": mine / floor}
-        yield row | ({"JAX, ns": theirs[0], "speed-up": theirs[0] / mine} if theirs else {"JAX, ns": "needs jax[cuda]"})
+        row = {
+            "problem": problem.settings()["name"],
+            "batch": batch,
+            "seeds": seeds,
+            "ours, ns": mine,
+            "× the floor": mine / floor,
+        }
+        yield row | (
+            {"JAX, ns": theirs[0], "speed-up": theirs[0] / mine} if theirs else {"JAX, ns": "needs jax[cuda]"}
+        )
 
 
 def meters() -> Iterator[Row]:

@@ -30,7 +30,9 @@ def sharded(study: Callable[[Any, int], Any], seeds: int, platform: str) -> Call
     return lambda: jax.block_until_ready(compiled(keys))
 
 
-def linear(problem: Any, lr: float, batch: int, seeds: int, steps: int, every: int, platform: str = "cpu") -> Any:
+def linear(
+    problem: Any, lr: float, batch: int, seeds: int, steps: int, every: int, platform: str = "cpu"
+) -> Any:
     """Ridge or logistic regression under lr/√(τ+1). A multinomial θ has a leading axis of classes."""
     X = np.asarray(problem.X.todense()) if problem.sparse else problem.X
     n, l2, many, best = len(X), problem.l2, problem.outputs > 1, problem.optimum
@@ -77,7 +79,10 @@ def linear(problem: Any, lr: float, batch: int, seeds: int, steps: int, every: i
         z = jnp.einsum("sbd,skd->sbk" if many else "sbd,sd->sb", x, theta)
         losses, r = link(z, y[picked])
         pull = jnp.einsum("sbk,sbd->skd" if many else "sb,sbd->sd", r, x) / batch
-        gradient, above = pull + l2 * theta, losses - intercepts[picked] - over_classes(best_slopes[picked] * z)
+        gradient, above = (
+            pull + l2 * theta,
+            losses - intercepts[picked] - over_classes(best_slopes[picked] * z),
+        )
         estimates = [
             losses.mean(1) + l2 / 2 * square(theta),
             square(gradient),
@@ -119,6 +124,8 @@ def mlp(problem: Any, lr: float, batch: int, seeds: int, steps: int, platform: s
     def study(key: Any, replicas: int) -> Any:
         rates = jnp.float32(lr / np.sqrt(1.0 + np.arange(steps)))
         stacked = [jnp.broadcast_to(w, (replicas, *w.shape)) for w in start]
-        return jax.lax.scan(jax.vmap(update, (0, (None, 0))), stacked, (rates, jax.random.split(key, (steps, replicas))))
+        return jax.lax.scan(
+            jax.vmap(update, (0, (None, 0))), stacked, (rates, jax.random.split(key, (steps, replicas)))
+        )
 
     return sharded(study, seeds, platform)

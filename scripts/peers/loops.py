@@ -11,13 +11,21 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn.linear_model import SGDClassifier
 from torch import nn
 
-OPTIMIZERS = {"sgd": torch.optim.SGD, "momentum": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
+OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "adam": torch.optim.Adam,
+}
 
 
 def loss_of(problem: Any, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if outputs.shape[1] > 1:
         return F.cross_entropy(outputs, y.long())
-    return F.binary_cross_entropy_with_logits(outputs[:, 0], y) if problem.classify else F.mse_loss(outputs[:, 0], y) / 2
+    return (
+        F.binary_cross_entropy_with_logits(outputs[:, 0], y)
+        if problem.classify
+        else F.mse_loss(outputs[:, 0], y) / 2
+    )
 
 
 def sample_norms(layer: nn.Module, a: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
@@ -33,7 +41,9 @@ def pytorch(problem: Any, lr: float, batch: int, steps: int, optimizer: Any = "s
 
     def run() -> list[tuple[float, ...]]:
         model, seen, rows = problem.as_module(), [], []
-        rule = OPTIMIZERS.get(optimizer, optimizer if callable(optimizer) else torch.optim.SGD)(model.parameters(), lr=lr)
+        rule = OPTIMIZERS.get(optimizer, optimizer if callable(optimizer) else torch.optim.SGD)(
+            model.parameters(), lr=lr
+        )
 
         def remember(layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
             output.retain_grad()
@@ -55,12 +65,22 @@ def pytorch(problem: Any, lr: float, batch: int, steps: int, optimizer: Any = "s
                 variance = second - sum(p.grad.square().sum() for p in model.parameters())
                 for p in model.parameters() if problem.l2 else ():
                     p.grad.add_(p, alpha=problem.l2)
-                rows.append((loss.item(), sum(p.grad.square().sum() for p in model.parameters()).item(), variance.item()))
+                rows.append(
+                    (
+                        loss.item(),
+                        sum(p.grad.square().sum() for p in model.parameters()).item(),
+                        variance.item(),
+                    )
+                )
             if optimizer == "svrg":
                 if step % (2 * problem.n // batch) == 0:
                     snapshot.load_state_dict(model.state_dict())
-                    anchor = torch.autograd.grad(loss_of(problem, snapshot(X), y), list(snapshot.parameters()))
-                old = torch.autograd.grad(loss_of(problem, snapshot(X[picked]), y[picked]), list(snapshot.parameters()))
+                    anchor = torch.autograd.grad(
+                        loss_of(problem, snapshot(X), y), list(snapshot.parameters())
+                    )
+                old = torch.autograd.grad(
+                    loss_of(problem, snapshot(X[picked]), y[picked]), list(snapshot.parameters())
+                )
                 for p, before, full in zip(model.parameters(), old, anchor, strict=True):
                     p.grad += full - before
             rule.step()
@@ -89,14 +109,31 @@ def lightning_script(problem: Any, lr: float, batch: int, steps: int, folder: st
         def on_train_batch_start(self, trainer: Any, model: Any, *_: Any) -> None:
             z = model.linear(X)
             gradients = (z.sigmoid() - y[:, None]) * X + problem.l2 * model.linear.weight
-            gap = loss_of(problem, z, y) + problem.l2 / 2 * model.linear.weight.square().sum() - problem.constants.f_star
-            model.log_dict({"gap": gap, "grad_norm_sq": gradients.mean(0).square().sum(), "variance": gradients.var(0).sum()})
+            gap = (
+                loss_of(problem, z, y)
+                + problem.l2 / 2 * model.linear.weight.square().sum()
+                - problem.constants.f_star
+            )
+            model.log_dict(
+                {
+                    "gap": gap,
+                    "grad_norm_sq": gradients.mean(0).square().sum(),
+                    "variance": gradients.var(0).sum(),
+                }
+            )
 
     def run() -> None:
         rows = torch.utils.data.TensorDataset(X, y)
-        loader = torch.utils.data.DataLoader(rows, batch, sampler=torch.utils.data.RandomSampler(rows, True, batch * steps))
+        loader = torch.utils.data.DataLoader(
+            rows, batch, sampler=torch.utils.data.RandomSampler(rows, True, batch * steps)
+        )
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        options = {"accelerator": "cpu", "max_epochs": 1, "log_every_n_steps": 1, "logger": TensorBoardLogger(folder)}
+        options = {
+            "accelerator": "cpu",
+            "max_epochs": 1,
+            "log_every_n_steps": 1,
+            "logger": TensorBoardLogger(folder),
+        }
         lightning.Trainer(callbacks=[Measure()], **options, **quiet).fit(Model(), loader)
 
     return run

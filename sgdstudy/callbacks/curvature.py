@@ -8,17 +8,27 @@ from torch import Tensor
 
 from sgdstudy.problems import Network
 
-FRACTIONS = (0.02, 0.2, 1.0)
+FRACTIONS = (1.0, 0.2, 0.02)
+PASSES = 60  # An estimate costs about this many gradients of its rows.
 
 
 class Curvature(Callback):
-    """Fills `found`, by step, at the first block ends past FRACTIONS of the run, for replica 0."""
+    """Fills `found`, by step, at the first block ends past FRACTIONS of the run, for replica 0.
+
+    A short run, whose `cost` is small, gets fewer estimates.
+    """
 
     def __init__(
-        self, problem: Network, theta: Callable[[], Tensor], ends: list[int], found: dict[str, float]
+        self,
+        problem: Network,
+        theta: Callable[[], Tensor],
+        ends: list[int],
+        cost: float,
+        found: dict[str, float],
     ) -> None:
         self.problem, self.theta, self.found = problem, theta, found
-        self.ends = {next(end for end in ends if end >= fraction * ends[-1]) for fraction in FRACTIONS}
+        affordable = max(1, int(0.05 * cost / (PASSES * problem.curvature_rows * problem.sample_cost)))
+        self.ends = {next(end for end in ends if end >= share * ends[-1]) for share in FRACTIONS[:affordable]}
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
         if "block" in outputs and (stop := outputs["block"][0]) in self.ends and not trainer.should_stop:

@@ -110,7 +110,7 @@ class Suboptimality(Meter):
         metrics = super().metrics(readings)
         # Supplied gaps go below zero only by rounding. A batch's loss can truly lie below F*.
         for name in {"suboptimality_estimate", "suboptimality", "averaged_suboptimality"} & metrics.keys():
-            metrics[name] = Series(metrics[name].steps, metrics[name].values.clamp(min=0))
+            metrics[name] = Series(metrics[name].steps, metrics[name].values.clamp_(min=0))
         losses = {
             "suboptimality_estimate": readings.series.get("mean_batch_loss", metrics.get("batch_loss")),
             "suboptimality": metrics.get("loss"),

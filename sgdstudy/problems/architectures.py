@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.per_sample import linear_norms
+from sgdstudy.per_sample.gradients import Norms, total
 from sgdstudy.problems.base import Moments, Rows, checked_splits
 from sgdstudy.problems.features import take
 from sgdstudy.problems.network import Network, trainable
@@ -26,6 +27,11 @@ ACTIVATIONS: dict[str, tuple[type[nn.Module], Callable[[Tensor, Tensor, Tensor],
     "relu": (nn.ReLU, lambda delta, z, a: aten.threshold_backward(delta, z, 0)),
 }
 MAX_PARAMETERS = 10**8
+
+
+def tanh_in_place(z: Tensor) -> Tensor:
+    """2σ(2z) − 1, since PyTorch's sigmoid is three times faster than its tanh on a CPU."""
+    return z.add_(z).sigmoid_().add_(z).sub_(1)
 
 
 @contextmanager
@@ -97,7 +103,8 @@ class MLP(Classifier):
         self.rows = self.inputs.flatten(1)
         self.row_sq = torch.linalg.vector_norm(self.rows, dim=1).square()
         self.sizes = [parameter.numel() for parameter in trainable(self.module)]
-        self.nonlinear = ACTIVATIONS[self.activation][0]().forward
+        quick = self.activation == "tanh" and self.device.type == "cpu"
+        self.nonlinear = tanh_in_place if quick else ACTIVATIONS[self.activation][0]().forward
 
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
         """Backpropagation on tensors shaped [replicas, units, rows]."""
@@ -106,7 +113,7 @@ class MLP(Classifier):
         weights = [w.view(replicas, bias.shape[1], -1) for w, bias in zip(parts[::2], biases, strict=True)]
         inputs, zs = [take(self.rows, rows).mT.expand(replicas, -1, -1)], []
         for weight, bias in zip(weights, biases, strict=True):
-            zs.append(torch.bmm(weight, inputs[-1]).add_(bias))
+            zs.append(torch.baddbmm(bias, weight, inputs[-1]))
             if len(zs) < len(weights):
                 inputs.append(self.nonlinear(zs[-1]))
 
@@ -130,6 +137,15 @@ class CNN(Classifier):
     """For each of the `hidden` channel counts a 3 × 3 convolution and 2 × 2 average pooling; then Linear."""
 
     default_hidden = (16, 32)
+
+    def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The samples' gradients add up to the batch's, so autograd need only reach the first layer's bias."""
+        with torch.enable_grad(), self.meter.recording(len(y)):
+            loss = self.summed_loss(self.working(x), y)
+            torch.autograd.grad(loss, self.parameters[1])
+        with torch.no_grad():
+            terms = self.meter.terms()
+            return loss.detach(), total(terms, self.parameters), Norms.of(terms).each()
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         shrink = 2 ** len(self.hidden)

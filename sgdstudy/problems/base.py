@@ -52,7 +52,7 @@ class Moments(NamedTuple):
 
 
 def norm_sq(vectors: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(vectors, dim=-1).square()
+    return torch.linalg.vecdot(vectors, vectors)
 
 
 def checked_splits(X: Any, y: Any, heldout: Any, classify: bool) -> tuple[Any, np.ndarray, Any]:
@@ -148,18 +148,17 @@ class Problem:
     def tile(self, replicas: int) -> tuple[int, int]:
         """How many iterates and rows a full pass takes at once: it fits a CPU's cache, or fills a GPU."""
         numbers = 2**19 if self.device.type == "cpu" else 2**27
-        rows = min(self.n, max(256, numbers // (self.sample_width * replicas)))
+        rows = min(self.n, max(64 if self.looped else 256, numbers // (self.sample_width * replicas)))
         return max(1, numbers // (rows * self.sample_width)), rows
 
     def batch_statistics(self, theta: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient, and its rows of `ESTIMATES` with mean ‖g_j − g‖² in place of V̂."""
+        """The gradient g, and as rows: the objective, ‖g‖², both sides of `spread`, and any gap."""
         loss, gradient, second, gap = self.moments(theta, rows)
-        gradient_sq = norm_sq(gradient)
-        scatter = spread(second, gradient_sq)  # The penalty is the same in every f_i, and cancels here.
+        data_sq = gradient_sq = norm_sq(gradient)  # The penalty is the same in every f_i, so V has none.
         if self.l2:
             gradient = gradient.add_(theta, alpha=self.l2)
             loss, gradient_sq = loss.add_(norm_sq(theta), alpha=self.l2 / 2), norm_sq(gradient)
-        return gradient, torch.stack([loss, gradient_sq, scatter] + ([] if gap is None else [gap]))
+        return gradient, torch.stack([loss, gradient_sq, second, data_sq] + ([] if gap is None else [gap]))
 
     def exact(self, theta: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """∇F and the exact metrics of each θ, in float64."""

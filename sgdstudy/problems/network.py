@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sgdstudy.errors import InputError, require_number
 from sgdstudy.per_sample import NotExact, SampleNorms, audit
+from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits
 from sgdstudy.problems.features import take
 
-CURVATURE_ROWS = 1024
 SMOOTH = (nn.Sequential, nn.Linear, nn.modules.conv._ConvNd, nn.modules.pooling._AvgPoolNd, nn.Flatten,
           nn.Tanh, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus)  # fmt: skip
 
@@ -30,7 +30,9 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
 
 def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
     """Real numbers in `dtype`, and labels or token ids in int64."""
-    return torch.as_tensor(np.require(array, requirements=["C", "W"])).to(dtype if array.dtype.kind == "f" else torch.int64)
+    return torch.as_tensor(np.require(array, requirements=["C", "W"])).to(
+        dtype if array.dtype.kind == "f" else torch.int64
+    )
 
 
 def aligned(y: Tensor, outputs: Tensor) -> Tensor:
@@ -146,7 +148,9 @@ class Network(Problem):
 
     def load_tensors(self) -> None:
         arrays = self.X, self.y, *(self.heldout_data or ())
-        self.inputs, self.targets, *self.heldout_tensors = (as_tensor(a, self.dtype).to(self.device) for a in arrays)
+        self.inputs, self.targets, *self.heldout_tensors = (
+            as_tensor(a, self.dtype).to(self.device) for a in arrays
+        )
         # The working copy's trainable parameters are views of `weights`.
         self.weights, originals = self.initial().clone(), trainable(self.module)
         parts = self.weights.split([parameter.numel() for parameter in originals])
@@ -154,7 +158,9 @@ class Network(Problem):
         moved: dict[int, Any] = {id(p): own for p, own in zip(originals, self.parameters, strict=True)}
         for fixed in (*self.module.parameters(), *self.module.buffers()):
             if id(fixed) not in moved:
-                value = fixed.detach().to(self.device, self.dtype if fixed.is_floating_point() else None, copy=True)
+                value = fixed.detach().to(
+                    self.device, self.dtype if fixed.is_floating_point() else None, copy=True
+                )
                 moved[id(fixed)] = nn.Parameter(value, False) if isinstance(fixed, nn.Parameter) else value
         self.working = copy.deepcopy(self.module, moved)
         self.meter = SampleNorms(self.working)
@@ -172,19 +178,21 @@ class Network(Problem):
                 "sgdstudy.callbacks can still estimate the variance, from two batches."
             ) from reason
 
+    def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Σ ℓ_i, its gradient, and each ‖∇ℓ_i‖², at `self.weights`."""
+        with torch.enable_grad(), self.meter.recording(len(y)):
+            loss = self.summed_loss(self.working(x), y)
+            gradient = flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        return loss.detach(), gradient, self.meter.squared_norms()
+
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
-        losses, gradients, norms = [], [], []
+        results = []
         for replica, weights in enumerate(theta):
             own = rows if isinstance(rows, slice) else rows[replica]
-            x, y = take(self.inputs, own), take(self.targets, own)
             self.weights.copy_(weights)
-            with torch.enable_grad(), self.meter.recording(len(y)):
-                losses.append(self.summed_loss(self.working(x), y))
-                parts = torch.autograd.grad(losses[-1], self.parameters, materialize_grads=True)
-            gradients += [part.reshape(-1) for part in parts]
-            norms.append(self.meter.squared_norms())
-        gradient = torch.cat(gradients).view_as(theta).div_(len(y))
-        return Moments(torch.stack(losses).detach() / len(y), gradient, torch.stack(norms).mean(1))
+            results.append(self.backward(take(self.inputs, own), take(self.targets, own)))
+        losses, gradients, norms = map(torch.stack, zip(*results, strict=True))
+        return Moments(losses / norms.shape[1], gradients.div_(norms.shape[1]), norms.mean(1))
 
     def heldout(self, theta: Tensor) -> dict[str, Tensor]:
         inputs, targets = self.heldout_tensors
@@ -200,32 +208,36 @@ class Network(Problem):
         loss, accuracy = totals / len(targets)
         return {"heldout_loss": loss} | ({"heldout_accuracy": accuracy} if self.classify else {})
 
+    @property
+    def curvature_rows(self) -> int:
+        return min(self.n, int(np.clip(1e7 / self.sample_cost, 128, 1024)))
+
     def curvature(self, theta: Tensor) -> float:
-        """The largest |eigenvalue| of the Hessian at θ, on at most CURVATURE_ROWS evenly spaced rows."""
+        """The largest |eigenvalue| of the Hessian at θ, on `curvature_rows` evenly spaced rows."""
         module = copy.deepcopy(self.module)
         parameters = trainable(module)
         vector_to_parameters(theta.to("cpu", self.theta_0.dtype), parameters)
-        x, y = self.some_rows(min(self.n, CURVATURE_ROWS))
+        x, y = self.some_rows(self.curvature_rows)
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
             loss = self.summed_loss(module(x), y) / len(y)
             parts = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
-            gradient = torch.cat([part.reshape(-1) for part in parts])
+            gradient = flatten(parts)
 
         def times(vector: np.ndarray) -> np.ndarray:
             v = torch.tensor(vector.ravel(), dtype=gradient.dtype)
             parts = torch.autograd.grad(gradient, parameters, v, retain_graph=True, materialize_grads=True)
-            return torch.cat([part.reshape(-1) for part in parts]).double().numpy() + self.l2 * vector.ravel()
+            return flatten(parts).double().numpy() + self.l2 * vector.ravel()
 
         if self.size == 1:
             return abs(float(times(np.ones(1))[0]))
         hessian = LinearOperator((self.size,) * 2, times, dtype=float)
         start = np.random.default_rng(0).standard_normal(self.size)
-        top = eigsh(hessian, k=1, v0=start, ncv=min(self.size, 10), tol=1e-2, return_eigenvectors=False)
+        top = eigsh(hessian, k=1, v0=start, ncv=min(self.size, 8), tol=2e-2, return_eigenvectors=False)
         return float(f"{abs(top[0]):.3g}")  # Rounded, so that an automatic step is the same on any machine.
 
     @cached_property
     def constants(self) -> Constants:
-        x, y = self.some_rows(min(self.n, CURVATURE_ROWS))
+        x, y = self.some_rows(self.curvature_rows)
         with torch.no_grad():
             loss = self.summed_loss(self.module(x), y) / len(y) + self.l2 / 2 * self.theta_0.square().sum()
         notes = [

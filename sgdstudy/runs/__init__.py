@@ -1,0 +1,1 @@
+"""A run's tables, summary and folder, and sweeps of runs."""

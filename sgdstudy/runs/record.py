@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from sgdstudy.compiled import compiled
 from sgdstudy.readings import NOISE_WINDOW, Readings, Series, beside, smoothed_noise_scale
 from sgdstudy.runs.run import METRICS, PER_SEED, RUNNING_SUMS, Run
 from sgdstudy.steppers.plan import CHECKPOINT, Plan
@@ -18,6 +19,32 @@ COLUMNS = ("samples", *(c for m in METRICS for c in ((m, f"{m}_sem") if m in PER
 SEED_COLUMNS = (*PER_SEED, *RUNNING_SUMS)
 
 Reduced = dict[tuple[str, str], Series]
+
+
+@compiled
+def row_moments(values: np.ndarray) -> np.ndarray:
+    """Each row's mean and Σ(x − mean)², about its first entry so that equal seeds give exactly 0."""
+    out = np.empty((2, len(values)))
+    for i in range(len(values)):
+        total = squares = 0.0
+        for j in range(values.shape[1]):
+            offset = values[i, j] - values[i, 0]
+            total, squares = total + offset, squares + offset * offset
+        out[0, i], out[1, i] = (
+            values[i, 0] + total / values.shape[1],
+            squares - total * total / values.shape[1],
+        )
+    return out
+
+
+def mean_and_error(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the seeds. On a CPU, PyTorch's `var_mean` would take longer than the SGD steps."""
+    seeds = values.shape[1]
+    if values.is_cpu:
+        mean, scatter = torch.from_numpy(row_moments(values.numpy()))
+    else:
+        scatter, mean = torch.var_mean(values, 1, correction=seeds - 1)
+    return mean, (scatter.clamp(min=0) / (seeds * (seeds - 1) or torch.nan)).sqrt()
 
 
 def best_known(name: str, metrics: dict[str, Series], readings: Readings) -> Tensor | None:
@@ -55,13 +82,8 @@ class Record:
         reduced = {}
         here = self.checkpoints[(self.checkpoints >= self.rows) & (self.checkpoints < stop)]
         for name, (steps, values) in metrics.items():
-            mean = values.mean(1)
-            reduced["mean", name] = Series(steps, mean)
-            if self.seeds > 1:
-                scatter = torch.linalg.vector_norm(values - mean[:, None], dim=1)
-                reduced["mean", f"{name}_sem"] = Series(
-                    steps, scatter / (self.seeds * (self.seeds - 1)) ** 0.5
-                )
+            mean, error = mean_and_error(values)
+            reduced["mean", name], reduced["mean", f"{name}_sem"] = Series(steps, mean), Series(steps, error)
             at = here[here <= steps[-1]] if len(steps) else steps
             reduced["seeds", name] = Series(
                 at, values.index_select(0, beside(np.searchsorted(steps, at), values))

@@ -1,0 +1,1 @@
+"""Advance a block of steps: in PyTorch, Numba or Triton."""

@@ -3,7 +3,6 @@
 A chunk is as long as its kept iterates fit a CPU's cache, or a share of a GPU's memory.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +12,22 @@ from torch import Tensor
 
 from sgdstudy.problems import Problem
 from sgdstudy.problems.base import norm_sq
+from sgdstudy.readings import spread
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 ESTIMATES = ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate")
 AT_CHECKPOINTS = ("averaged_suboptimality", "heldout_loss", "heldout_accuracy")
+
+
+class Piece(NamedTuple):
+    """Several metrics in one tensor, which runs over them, then over steps, then over replicas."""
+
+    names: tuple[str, ...]
+    values: Tensor
+
+    @classmethod
+    def of(cls, metrics: dict[str, Tensor]) -> "Piece":
+        return cls(tuple(metrics), torch.stack([values.double() for values in metrics.values()]))
 
 
 class Chunk(NamedTuple):
@@ -26,21 +37,26 @@ class Chunk(NamedTuple):
     totals: Tensor  # θ_0 + … + θ_{τ−1} at the checkpoints
 
 
+def with_spread(statistics: Tensor) -> Tensor:
+    """`Chunk.estimates` from the rows of `Problem.batch_statistics`."""
+    return torch.cat([statistics[:2], spread(statistics[2:3], statistics[3:4]), statistics[4:]])
+
+
 class Stepper:
     def __init__(self, problem: Problem, plan: Plan, replicas: range) -> None:
         self.problem, self.plan = problem, plan
         self.keys = plan.sampler.keys(replicas).to(problem.device)
         self.theta = problem.initial().repeat(len(replicas), 1)
         self.total = torch.zeros_like(self.theta, dtype=torch.float64)
-        self.room = 2**18 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
+        self.room = 2**19 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
 
     def step(self, start: int, stop: int) -> Chunk:
         """Make updates start … stop − 1, which share one batch size."""
         raise NotImplementedError
 
-    def exact(self, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
+    def exact(self, iterates: Tensor, directions: Tensor) -> Piece:
         gradient, metrics = self.problem.exact(iterates)
-        return {**metrics, "batch_variance": norm_sq(gradient.sub_(directions))}
+        return Piece.of(metrics | {"batch_variance": norm_sq(gradient.sub_(directions))})
 
     def gap(self, iterates: Tensor) -> Tensor:
         return self.problem.exact(iterates)[1]["suboptimality"]
@@ -74,34 +90,27 @@ class Stepper:
                 yield start, end
                 start = end
 
-    def measure(self, chunk: Chunk, start: int, stop: int) -> Iterator[tuple[str, Tensor]]:
-        """The exact metrics of a chunk, each flat over steps and replicas."""
+    def measure(self, chunk: Chunk, start: int, stop: int) -> Iterator[Piece]:
         if not len(chunk.iterates):
             return
-        yield from self.exact(chunk.iterates.flatten(0, 1), chunk.directions.flatten(0, 1)).items()
+        yield self.exact(chunk.iterates.flatten(0, 1), chunk.directions.flatten(0, 1))
         steps = self.plan.kept(MEASURED, start, stop)
         chosen = np.flatnonzero(self.plan.keep[steps] == CHECKPOINT).tolist()
         if chosen and self.problem.convex:
             pairs = zip(chosen, chunk.totals, strict=True)
             means = torch.cat([(total + chunk.iterates[i]) / int(steps[i] + 1) for i, total in pairs])
-            yield "averaged_suboptimality", self.gap(means.to(self.theta.dtype))
+            yield Piece(("averaged_suboptimality",), self.gap(means.to(self.theta.dtype)))
         if chosen and self.problem.heldout_data:
             iterates = torch.cat([chunk.iterates[i] for i in chosen])
-            yield from self.problem.heldout(self.parameters(iterates)).items()
+            yield Piece.of(self.problem.heldout(self.parameters(iterates)))
 
-    def advance(self, start: int, stop: int) -> dict[str, Tensor]:
-        """Rows start … stop − 1 of each metric, as [steps, replicas]. Row T has no update."""
-        parts = defaultdict(list)
+    def advance(self, start: int, stop: int) -> Iterator[Piece]:
+        """Rows start … stop − 1 of each metric, in order. Row T has no update."""
         for first, last in self.chunks(start, min(stop, self.plan.steps)):
             chunk = self.step(first, last)
-            for name, values in [
-                *zip(ESTIMATES, chunk.estimates, strict=False),
-                *self.measure(chunk, first, last),
-            ]:
-                parts[name].append(values.view(-1, len(self.theta)))
+            yield Piece(ESTIMATES[: len(chunk.estimates)], chunk.estimates)
+            yield from self.measure(chunk, first, last)
         if stop > self.plan.steps:
             theta = self.theta[None]
             end = Chunk(theta[:0], theta, torch.full_like(theta, torch.nan), self.total[None])
-            for name, values in self.measure(end, self.plan.steps, stop):
-                parts[name].append(values[None])
-        return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
+            yield from self.measure(end, self.plan.steps, stop)

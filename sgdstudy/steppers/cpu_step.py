@@ -19,7 +19,7 @@ from sgdstudy.steppers.links import link, scalar_spread
 from sgdstudy.steppers.plan import CHECKPOINT
 from sgdstudy.steppers.simd import LANES, lane_sum, load, prefetch, splat, store
 
-TILE = 32
+TILE = 16
 
 
 @inlined
@@ -137,6 +137,8 @@ def advance(model: Any, state: Any, batches: Any, lr: ndarray, keep: ndarray, ch
 
                     for c in range(0, size if keep[t] else 0, LANES):
                         w, kept = load(theta, at + c), measured * len(theta) + at + c
+                        prefetch(iterates, kept + len(theta))
+                        prefetch(directions, kept + len(theta))
                         store(iterates, kept, w)
                         store(directions, kept, load(G, c) * splat(1 / b) + splat(l2) * w)
                         if keep[t] == CHECKPOINT:

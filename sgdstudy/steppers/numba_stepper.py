@@ -12,38 +12,47 @@ from torch import Tensor
 
 from sgdstudy.problems import Linear
 from sgdstudy.steppers import cpu_measure, cpu_step
-from sgdstudy.steppers.base import ESTIMATES, Chunk, Stepper
+from sgdstudy.steppers.base import ESTIMATES, Chunk, Piece, Stepper
 from sgdstudy.steppers.plan import CHECKPOINT, Plan
 from sgdstudy.steppers.simd import LANES
 
+HUGE_PAGE = 2**21
+
+
+def aligned_copy(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """On a cache line, or if large on a huge page, which makes random rows cheaper to reach."""
+    size = array.size * np.dtype(dtype).itemsize
+    unit = HUGE_PAGE if size >= HUGE_PAGE // 8 else 64
+    memory = np.empty(size + 2 * unit, np.uint8)
+    copy = memory[-memory.ctypes.data % unit :][:size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
 
 class Coordinates:
-    """A problem as the kernels take it. Tensors hold it, since PyTorch aligns them to cache lines."""
+    """A problem as the kernels take it."""
 
     def __init__(self, problem: Linear) -> None:
         self.outputs, self.d, self.width = problem.outputs, problem.d, -(-problem.d // LANES) * LANES
         X, quadratic = problem.X, problem.quadratic
         self.basis = torch.from_numpy(quadratic.basis) if quadratic else None
         self.rotation = None if problem.sparse else self.basis
-        if problem.sparse:
-            rows = (
-                np.empty((0, self.width)),
-                X.indptr.astype(np.uint64),
-                X.indices.astype(np.uint32),
-                X.data.copy(),
-            )
-        else:
-            dense = self.embed(torch.from_numpy(X), outputs=1).numpy()
-            rows = dense, np.empty(0, np.uint64), np.empty(0, np.uint32), np.empty(0)
+        dense = np.empty((0, self.width)) if problem.sparse else self.embed(torch.from_numpy(X), 1).numpy()
+        sparse = (X.indptr, X.indices, X.data) if problem.sparse else (np.empty(0),) * 3
+        rows = tuple(map(aligned_copy, (dense, *sparse), (np.float64, np.uint64, np.uint32, np.float64)))
         star = torch.from_numpy(problem.solution.point.theta.reshape(1, -1))
-        self.model = problem.loss.code, rows, problem.row_table, self.embed(star)[0].numpy(), problem.l2
+        self.model = (
+            problem.loss.code,
+            rows,
+            aligned_copy(problem.row_table),
+            self.embed(star)[0].numpy(),
+            problem.l2,
+        )
         if quadratic:
             parts = star[0].numpy() @ quadratic.basis, *quadratic[1:]
             optimum, h, noise, cross = (np.pad(part, (0, self.width - self.d)) for part in parts)
-            aligned = (
-                torch.tensor(a).numpy() for a in (optimum, h, cpu_measure.packed_triangle(noise), cross)
-            )
-            self.form = (*aligned, problem.constants.variance_at_optimum)
+            form = map(aligned_copy, (optimum, h, cpu_measure.packed_triangle(noise), cross))
+            self.form = (*form, problem.constants.variance_at_optimum)
 
     def embed(self, theta: Tensor, outputs: int = 0) -> Tensor:
         padded = theta.new_zeros((len(theta), outputs or self.outputs, self.width))
@@ -106,7 +115,7 @@ class NumbaStepper(Stepper):
         cpu_step.advance(self.own.model, self.state, batches, plan.lr[start:stop], keep, chunk)
         return Chunk(*map(torch.from_numpy, chunk))
 
-    def exact(self, iterates: Tensor, directions: Tensor) -> dict[str, Tensor]:
+    def exact(self, iterates: Tensor, directions: Tensor) -> Piece:
         """With no `directions`, only the loss and the gap are right."""
         own, f_star = self.own, self.problem.constants.f_star
         if own.basis is not None:
@@ -123,7 +132,7 @@ class NumbaStepper(Stepper):
                     for t in tiles
                 ]
             )
-        return dict(zip(cpu_measure.EXACT, torch.from_numpy(out), strict=True))
+        return Piece(cpu_measure.EXACT, torch.from_numpy(out))
 
     def gap(self, iterates: Tensor) -> Tensor:
-        return self.exact(iterates, iterates[:0])["suboptimality"]
+        return self.exact(iterates, iterates[:0]).values[0]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from sgdstudy.problems import Linear, Problem
 from sgdstudy.readings import Readings, Series, beside
-from sgdstudy.steppers.base import AT_CHECKPOINTS, ESTIMATES, Stepper
+from sgdstudy.steppers.base import AT_CHECKPOINTS, ESTIMATES, Piece, Stepper
 from sgdstudy.steppers.numba_stepper import NumbaStepper
 from sgdstudy.steppers.optimizers import SGD, Optimizer
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 from sgdstudy.steppers.torch_stepper import TorchStepper
 from sgdstudy.steppers.triton_stepper import TritonStepper
-
-WORTH_A_THREAD = 2e5  # Nanoseconds of PyTorch work in a step, below which threads only queue for the GIL.
 
 blas_controller = cache(ThreadpoolController)
 
@@ -62,11 +61,10 @@ class Parked:
             stepper.load_state_dict(self.state)
         return stepper
 
-    def advance(self, start: int, stop: int) -> dict[str, Tensor]:
+    def advance(self, start: int, stop: int) -> Iterator[Piece]:
         stepper = self.awake()
-        metrics = stepper.advance(start, stop)
+        yield from stepper.advance(start, stop)
         self.state = on_host(stepper.state_dict())
-        return metrics
 
     def state_dict(self) -> Any:
         return self.state or self.awake().state_dict()
@@ -81,7 +79,8 @@ class Team:
     ) -> None:
         """Each replica stands for `copies` identical ones, as it does in gradient descent."""
         self.members, self.plan, self.copies, self.threaded = members, plan, copies, threaded
-        self.groups = groups
+        self.groups, self.lock = groups, Lock()
+        self.buffers: dict[tuple[str, ...], Tensor] = {}
         self.map: Callable[..., Iterator[Any]] = map
 
     @contextmanager
@@ -100,23 +99,43 @@ class Team:
             self.map = map
             torch.set_num_threads(cores)
 
+    def buffer(self, piece: Piece, rows: int) -> Tensor:
+        """Reused from block to block: touching fresh memory costs a CPU more than filling it does."""
+        with self.lock:
+            if piece.names not in self.buffers or self.buffers[piece.names].shape[1] < rows:
+                shape = len(piece.names), rows + 1, self.groups[-1].stop
+                self.buffers[piece.names] = piece.values.new_empty(shape, dtype=torch.float64)
+            return self.buffers[piece.names]
+
     def advance(self, start: int, stop: int) -> Readings:
-        """Rows start … stop − 1. Nothing is read back from the device."""
+        """Rows start … stop − 1, valid until the next call. Nothing is read back from the device."""
         plan, updates = self.plan, slice(start, min(stop, self.plan.steps))
-        groups = list(self.map(lambda member: member.advance(start, stop), self.members))
         steps, batch = np.arange(start, updates.stop), plan.batch[updates]
         measured, checkpoints = plan.kept(MEASURED, start, stop), plan.kept(CHECKPOINT, start, stop)
-        series = {}
-        for name in groups[0]:
-            values = torch.cat([group[name] for group in groups], 1) if len(groups) > 1 else groups[0][name]
-            values = values.double().expand(-1, values.shape[1] * self.copies)
-            if name == "variance_estimate":  # V̂ = Σ‖g_j − g‖²/(b − 1), which b = 1 does not have.
-                if batch.max() == 1:
-                    continue
-                unbiased = plan.sampler.correction * batch / np.where(batch > 1, batch - 1, np.nan)
-                values = values * beside(unbiased, values)[:, None]
-            at = steps if name in ESTIMATES else checkpoints if name in AT_CHECKPOINTS else measured
-            series[name] = Series(at, values)
+
+        def rows_of(name: str) -> np.ndarray:
+            return steps if name in ESTIMATES else checkpoints if name in AT_CHECKPOINTS else measured
+
+        def fill(member: Any, group: range) -> dict[tuple[str, ...], int]:
+            filled: dict[tuple[str, ...], int] = {}
+            for piece in member.advance(start, stop):
+                values, at = piece.values.view(len(piece.names), -1, len(group)), filled.get(piece.names, 0)
+                end = filled[piece.names] = at + values.shape[1]
+                self.buffer(piece, len(rows_of(piece.names[0])))[:, at:end, group.start : group.stop] = values
+            return filled
+
+        series, (filled, *_) = {}, self.map(fill, self.members, self.groups)
+        for names, rows in filled.items():
+            for name, values in zip(names, self.buffers[names][:, :rows], strict=True):
+                series[name] = Series(
+                    rows_of(name), values.repeat(1, self.copies) if self.copies > 1 else values
+                )
+        if (scatter := series.pop("variance_estimate", None)) and batch.max() > 1:
+            # V̂ = Σ‖g_j − g‖²/(b − 1), which b = 1 does not have.
+            unbiased = plan.sampler.correction * batch / np.where(batch > 1, batch - 1, np.nan)
+            series["variance_estimate"] = Series(
+                steps, scatter.values.mul_(beside(unbiased, scatter.values)[:, None])
+            )
         return Readings(steps, plan.lr[updates], batch, plan.factor[updates], series)
 
     def state_dict(self) -> list[Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgdstudy.problems import Problem
-from sgdstudy.steppers.base import Chunk, Stepper
+from sgdstudy.steppers.base import Chunk, Stepper, with_spread
 from sgdstudy.steppers.graphs import Replay
 from sgdstudy.steppers.optimizers import SGD, Optimizer
 from sgdstudy.steppers.plan import CHECKPOINT, Plan
@@ -58,8 +58,8 @@ class TorchStepper(Stepper):
             if keep[t]:
                 directions[measured] = direction
                 measured += 1
-        stacked = replay.estimates[:, : len(keep)].clone() if replay else torch.stack(estimates, 1)
-        return Chunk(stacked, iterates, directions, totals)
+        stacked = replay.estimates[:, : len(keep)] if replay else torch.stack(estimates, 1)
+        return Chunk(with_spread(stacked), iterates, directions, totals)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "optimizer": self.optimizer.state_dict()}

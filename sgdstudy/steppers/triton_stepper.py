@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sgdstudy.problems import Linear, Problem
-from sgdstudy.readings import beside, spread
-from sgdstudy.steppers.base import Chunk, Stepper
+from sgdstudy.readings import beside
+from sgdstudy.steppers.base import Chunk, Stepper, with_spread
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 MAX_WIDTH = 1024
@@ -59,6 +59,5 @@ class TritonStepper(Stepper):
         warps = max(1, min(4, constants["ROWS"] * constants["WIDTH"] // 512))
         advance[(len(self.theta),)](*arguments, **constants, num_warps=warps)
         estimates, iterates, directions, totals = arguments[10:14]
-        estimates[2] = spread(estimates[2], estimates[4])
         measured, checkpoints = (len(self.plan.kept(level, start, stop)) for level in (MEASURED, CHECKPOINT))
-        return Chunk(estimates[:4], iterates[:measured], directions[:measured], totals[:checkpoints])
+        return Chunk(with_spread(estimates), iterates[:measured], directions[:measured], totals[:checkpoints])

@@ -1,6 +1,6 @@
 """A run in the theory's symbols. See docs/theory.md for the notation."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -13,6 +13,8 @@ class Evidence:
 
     def __init__(self, run: Run) -> None:
         self.run, self.config, constants = run, run.config, run.constants
+        self.column = cache(lambda name: run.steps[name].to_numpy())
+        self.seeds = cache(lambda name: run.per_seed(name)[1:])
         self.T = len(run.steps) - 1
         self.t = run.checkpoints[1:]
         self.eta, self.batch = self.column("lr")[: max(self.T, 1)], self.column("batch")[: max(self.T, 1)]
@@ -25,12 +27,6 @@ class Evidence:
         self.L_b = self.L + self.phi.max() * (self.L_max - self.L)
         self.noise = self.phi.max() * (constants["variance_at_optimum"] or 0.0)  # σ_b²
         self.deterministic = not self.phi.any()
-
-    def column(self, name: str) -> np.ndarray:
-        return self.run.steps[name].to_numpy()
-
-    def seeds(self, name: str) -> np.ndarray:
-        return self.run.per_seed(name)[1:]
 
     def up_to_t(self, values: np.ndarray) -> np.ndarray:
         """Σ over k < t."""

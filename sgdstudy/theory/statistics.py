@@ -1,5 +1,6 @@
 """How seeds are turned into verdicts and slopes."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,12 @@ def log_slope(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return centred @ np.log(y) / (centred @ centred)
 
 
+@lru_cache(maxsize=4)
+def resampled(seeds: int) -> np.ndarray:
+    """How often each seed appears in each resample."""
+    return np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES).astype(float)
+
+
 def fit_slope(x: np.ndarray, samples: np.ndarray) -> Slope:
     """The slope of the log of the seed mean, and its 95% interval from resampling whole seeds.
 
@@ -67,10 +74,8 @@ def fit_slope(x: np.ndarray, samples: np.ndarray) -> Slope:
     seeds, value = samples.shape[1], float(log_slope(x, samples.mean(1)))
     if seeds < 2:
         return Slope(value, np.nan, np.nan)
-    counts = np.zeros((seeds, RESAMPLES))
-    np.add.at(counts, (np.random.default_rng(0).integers(seeds, size=counts.shape), np.arange(RESAMPLES)), 1)
     with np.errstate(all="ignore"):
-        low, high = np.percentile(log_slope(x, np.einsum("ps,sr->pr", samples, counts)), [2.5, 97.5])
+        low, high = np.percentile(log_slope(x, (samples @ resampled(seeds).T)), [2.5, 97.5])
     return Slope(value, float(low), float(high))
 
 

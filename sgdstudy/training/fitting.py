@@ -47,7 +47,9 @@ class Fitting:
             study.problem.convex
             and study.plan.lr[-1] * constants.expected_smoothness(study.plan.factor[-1]) < 1
         )
-        self.recorder = Recorder(self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics())
+        self.recorder = Recorder(
+            self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics()
+        )
         self.module: BlockModule | PlainModule
         self.source: BlockModule | PlainReadings
         if study.loop == "blocks":
@@ -64,7 +66,8 @@ class Fitting:
         callbacks += [meter for meter in meters if not any(isinstance(c, type(meter)) for c in extra)]
         if isinstance(problem := self.study.problem, Network):
             ends = [stop for _, stop in self.study.blocks()]
-            callbacks.insert(1, Curvature(problem, self.first_replica, ends, self.summary["curvature"]))
+            cost, found = self.study.cost.sum(), self.summary["curvature"]
+            callbacks.insert(1, Curvature(problem, self.first_replica, ends, cost, found))
         if isinstance(self.source, PlainReadings):
             callbacks = [self.source.probe, self.source, *callbacks]
         with trainers.quiet(), self.source.team.working():

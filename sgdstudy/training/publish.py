@@ -7,6 +7,7 @@ from sgdstudy.callbacks.recorder import logged_rows
 from sgdstudy.problems import Linear
 from sgdstudy.runs.folder import plain
 from sgdstudy.runs.run import Run
+from sgdstudy.steppers.team import blas_controller
 from sgdstudy.theory import facts, ridge
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
@@ -38,11 +39,12 @@ def add_exact_curve(run: Run, study: Study, wanted: bool | str) -> None:
 
 
 def assess(run: Run, study: Study, exact_curve: bool | str) -> list[Claim]:
-    add_exact_curve(run, study, exact_curve)
-    claims = check(run)
+    with blas_controller().limit(limits=1, user_api="blas"):  # Waking threads costs more than these products.
+        add_exact_curve(run, study, exact_curve)
+        claims, slopes = check(run), facts.slopes(run)
     found = {
         "claims": [claim.record() for claim in claims],
-        "slopes": facts.slopes(run),
+        "slopes": slopes,
         "facts": facts.facts(run),
     }
     run.summary |= plain(found)

@@ -147,9 +147,8 @@ class Study:
             each = sizing.replica_bytes(self.problem, int(self.plan.batch.max()), kernel=False)
             free = torch.cuda.mem_get_info(self.device)[0]
             return team.split(self.replicas, math.ceil(self.replicas * each / (free / 2)))
-        cores = torch.get_num_threads()
-        work = self.replicas * sizing.step_cost(self.problem, self.batch) / cores
-        return team.split(self.replicas, cores if self.kernel or work >= team.WORTH_A_THREAD else 1)
+        # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
+        return team.split(self.replicas, torch.get_num_threads() if self.kernel else 1)
 
     def team(self, groups: list[range] | None = None) -> team.Team:
         def stepper(replicas: range) -> Any:
