@@ -27,9 +27,7 @@ def require_integer(name: str, value: Any, least: int = 1, alternative: str = ""
     return int(value)
 
 
-def require_number(
-    name: str, value: Any, *, zero: bool = False, signed: bool = False, alternative: str = ""
-) -> float:
+def require_number(name: str, value: Any, *, zero: bool = False, signed: bool = False, alternative: str = "") -> float:
     """Return `value` as a float that is finite and positive, or zero or negative where allowed."""
     number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not number or not (signed or value > 0 or (zero and value == 0)):

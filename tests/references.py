@@ -70,9 +70,7 @@ class Twin:
 
     def per_sample(self, rows):
         losses = [self.loss([int(row)]) for row in rows]
-        gradients = [
-            torch.cat([g.flatten() for g in torch.autograd.grad(f, self.parameters)]) for f in losses
-        ]
+        gradients = [torch.cat([g.flatten() for g in torch.autograd.grad(f, self.parameters)]) for f in losses]
         return torch.stack(losses).detach(), torch.stack(gradients)
 
     def metrics(self, rows, sampling, total, step):
@@ -98,13 +96,9 @@ class Twin:
             best = self.at(self.problem.optimum)
             least, slopes = best.per_sample(range(n))
             found["suboptimality"] = losses.mean() - least.mean()
-            found["suboptimality_estimate"] = (losses - least - slopes @ (self.theta - best.theta))[
-                rows
-            ].mean()
+            found["suboptimality_estimate"] = (losses - least - slopes @ (self.theta - best.theta))[rows].mean()
             found["distance_sq"] = (self.theta - best.theta).square().sum()
-            found["averaged_suboptimality"] = (
-                self.at(total / (step + 1)).loss(slice(None)).detach() - least.mean()
-            )
+            found["averaged_suboptimality"] = self.at(total / (step + 1)).loss(slice(None)).detach() - least.mean()
         return {name: float(value) for name, value in found.items()}
 
 
@@ -162,6 +156,4 @@ def ridge_by_enumeration(X, y, l2, lrs):
         moved = last - lr * (((last * X).sum(-1) - y)[..., None] * X + l2 * last)
         paths = np.concatenate([paths.repeat(n, 0), moved.reshape(-1, 1, d)], 1)
     averaged = paths.cumsum(1) / np.arange(1, len(lrs) + 2)[:, None]
-    return [
-        np.einsum("ptd,de,pte->t", each - star, H, each - star) / 2 / len(paths) for each in (paths, averaged)
-    ]
+    return [np.einsum("ptd,de,pte->t", each - star, H, each - star) / 2 / len(paths) for each in (paths, averaged)]

@@ -86,9 +86,7 @@ def loop(module, weights, batches):
     losses, gradients = [], []
     for batch in batches:
         for i in range(len(batch["y"] if isinstance(batch, dict) else batch[1])):
-            cut = {
-                k: v[i : i + 1] for k, v in (batch.items() if isinstance(batch, dict) else enumerate(batch))
-            }
+            cut = {k: v[i : i + 1] for k, v in (batch.items() if isinstance(batch, dict) else enumerate(batch))}
             losses.append(module.training_step(cut, 0))
             grads = torch.autograd.grad(losses[-1], list(module.parameters()))
             gradients.append(nn.utils.parameters_to_vector([g.contiguous() for g in grads]))
@@ -169,9 +167,7 @@ def test_a_gradient_that_the_module_edits_does_not_bend_the_variance(where):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("l2", [0.0, 0.3])
 def test_identical_rows_give_zero(dtype, l2):
-    module = Classifier(
-        nn.Linear(8, 784), nn.Linear(784, 128), nn.Linear(128, 8), dtype=dtype, l2=l2, lr=1e-3
-    )
+    module = Classifier(nn.Linear(8, 784), nn.Linear(784, 128), nn.Linear(128, 8), dtype=dtype, l2=l2, lr=1e-3)
     history, _ = fit(module, loader(64, X[[0] * 64], Y[[0] * 64]))
     assert history["variance_estimate"] == {0: 0.0, 1: 0.0, 2: 0.0}
 
@@ -225,9 +221,7 @@ def test_137_steps_give_137_points(tmp_path):
     for name in ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate"):
         assert {int(row["step"]): float(row[name]) for row in rows} == history[name]
         assert list(history[name]) == list(range(137))
-    variance, norm_sq = (
-        np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq")
-    )
+    variance, norm_sq = (np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq"))
     expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 35))
     assert history["noise_scale"][105] == close(expected[105])
 
@@ -399,9 +393,7 @@ def test_the_probe_alone_sees_the_weights_and_the_unclipped_gradient():
     def on_update(update):
         norm_sq = sum(p.grad.square().sum() for p in module.parameters())
         assert update.batch_grad_norm_sq == close(norm_sq)
-        assert update.batch_loss == close(
-            module.training_step((X[[update.step]], Y[[update.step]]), 0).detach()
-        )
+        assert update.batch_loss == close(module.training_step((X[[update.step]], Y[[update.step]]), 0).detach())
         assert update.variance_estimate.isnan()
         seen.append((update.step, update.lr, update.batch))
 

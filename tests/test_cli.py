@@ -74,9 +74,7 @@ def test_a_missing_launcher_or_sbatch_is_named(monkeypatch):
 
 @pytest.mark.parametrize(("argument", "status"), [("--help", 0), ("bacth=8", 1)])
 def test_help_and_a_misspelt_key_import_nothing_heavy(argument, status):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", SCRIPT, argument], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-X", "importtime", SCRIPT, argument], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "hydra" in imported and not imported & {"torch", "numpy", "pandas"}
     assert done.returncode == status and "Traceback" not in done.stderr
@@ -85,9 +83,7 @@ def test_help_and_a_misspelt_key_import_nothing_heavy(argument, status):
 
 def test_the_command_in_the_summary_repeats_the_run():
     Path("my configs/schedule").mkdir(parents=True)
-    Path("my configs/schedule/mine.yaml").write_text(
-        "_target_: sgdstudy.schedules.Staged\nlr: 0.01\nstages: auto"
-    )
+    Path("my configs/schedule/mine.yaml").write_text("_target_: sgdstudy.schedules.Staged\nlr: 0.01\nstages: auto")
     arguments = [*SMALL, "schedule=mine", "schedule.stages=[10, 20]", "report=false", "-cd", "my configs"]
     assert command(*arguments) == 0
     (first,) = Path("outputs").iterdir()
@@ -130,9 +126,7 @@ def test_ddp_alone_makes_one_run_with_the_numbers_of_one_device(tmp_path):
     (folder,) = Path("outputs").iterdir()
     assert command(*arguments, "hydra.run.dir=one") == 0
     names = ["batch", "batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality"]
-    np.testing.assert_allclose(
-        sgdstudy.load(folder).steps[names], sgdstudy.load("one").steps[names], rtol=1e-9
-    )
+    np.testing.assert_allclose(sgdstudy.load(folder).steps[names], sgdstudy.load("one").steps[names], rtol=1e-9)
 
 
 def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
@@ -158,7 +152,5 @@ def test_the_wheel_finds_its_configs_from_any_folder(tmp_path):
         wheel.extractall("site")
     run = "import sgdstudy.conf as c; print(c.__file__); from sgdstudy.cli.train import main; main()"
     line = [sys.executable, "-c", run, "cluster=slurm", "--cfg", "job"]
-    done = subprocess.run(
-        line, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run(line, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True, check=True)
     assert done.stdout.startswith(str(tmp_path / "site")) and "partition: null" in done.stdout

@@ -39,9 +39,7 @@ def compare_interpreted_kernel():
         team.make_stepper = TorchStepper
         expected = sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING)
         team.make_stepper = lambda problem, plan, replicas, _: TritonStepper(problem, plan, replicas)
-        assert_same_tables(
-            sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING), expected, 1e-12
-        )
+        assert_same_tables(sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING), expected, 1e-12)
 
 
 def test_the_triton_kernel_in_the_interpreter():
@@ -72,18 +70,14 @@ def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, tm
     from sgdstudy.steppers.triton_kernel import advance
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    study = Study(
-        make_problem(kind, d=64), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu"
-    )
+    study = Study(make_problem(kind, d=64), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu")
     arguments, constants = TritonStepper(
         study.problem.to(study.device, study.dtype), study.plan, range(2)
     ).launch_arguments(0, 4)
     signature = dict(zip(advance.arg_names, map(mangle_type, arguments), strict=False)) | dict.fromkeys(
         constants, "constexpr"
     )
-    kernel = triton.compile(
-        triton.compiler.ASTSource(advance, signature, constants), GPUTarget("cuda", capability, 32)
-    )
+    kernel = triton.compile(triton.compiler.ASTSource(advance, signature, constants), GPUTarget("cuda", capability, 32))
     assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
 
 
@@ -122,9 +116,7 @@ def test_a_block_mixes_no_devices_and_reads_nothing_back(kind, optimizer, sampli
     problem.heldout_data = problem.X, problem.y
     study = Study(problem, optimizer=optimizer, sampling=sampling, device="cpu", **GROWING)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stepper = TorchStepper(
-            problem.to(torch.device("cuda", 0), study.dtype), study.plan, range(3), study.optimizer
-        )
+        stepper = TorchStepper(problem.to(torch.device("cuda", 0), study.dtype), study.plan, range(3), study.optimizer)
         readings = team.Team([stepper], study.plan, [range(3)]).advance(0, 10)
         metrics = {
             k: v
@@ -160,9 +152,7 @@ def test_tf32_is_off_during_a_run_and_put_back():
 def test_the_gpu_matches_the_cpu_and_itself(kind, optimizer, sampling):
     problem = make_problem("multinomial", sparse=True) if kind == "sparse" else make_problem(kind)
     options = GROWING | {"steps": 60, "optimizer": optimizer, "sampling": sampling, "dtype": "float64"}
-    cpu, gpu, again = (
-        sgdstudy.train(problem, device=device, **options) for device in ("cpu", "cuda", "cuda")
-    )
+    cpu, gpu, again = (sgdstudy.train(problem, device=device, **options) for device in ("cpu", "cuda", "cuda"))
     assert_same_tables(gpu, cpu, 1e-9)
     np.testing.assert_array_equal(gpu.seeds, again.seeds)
 

@@ -35,9 +35,7 @@ def test_the_config_has_the_options_and_defaults_of_python(name):
 
 
 def test_importing_is_light():
-    code = (
-        "import sys, sgdstudy.data; print(*{'duckdb', 'pandas', 'sklearn', 'torchvision'} & set(sys.modules))"
-    )
+    code = "import sys, sgdstudy.data; print(*{'duckdb', 'pandas', 'sklearn', 'torchvision'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 

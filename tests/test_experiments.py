@@ -35,9 +35,7 @@ def reproduce(folder, *overrides):
     return status, json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "name", sorted(path.stem for path in Path(__file__).parents[1].glob("conf/experiment/*.yaml"))
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in Path(__file__).parents[1].glob("conf/experiment/*.yaml")))
 def test_each_experiment_agrees_with_its_theory(name, tmp_path):
     status, results = reproduce(tmp_path, f"experiment={name}", *SMALLER.get(name, []))
     assert (status, results[name]["verdict"]) == (0, "consistent"), results[name]["checks"]
@@ -62,9 +60,7 @@ def test_the_law_holds_on_each_problem(kind):
 @pytest.mark.parametrize("kind", ["ridge", "mlp"])
 def test_a_sampler_that_repeats_one_row_fails_the_law(kind, monkeypatch):
     honest = Sampler.rows
-    monkeypatch.setattr(
-        Sampler, "rows", lambda *arguments: honest(*arguments[:-1], 1).repeat(1, 1, arguments[-1])
-    )
+    monkeypatch.setattr(Sampler, "rows", lambda *arguments: honest(*arguments[:-1], 1).repeat(1, 1, arguments[-1]))
     outcome = batch_variance.run(Lab({kind: make_problem(kind)}), steps=2, largest_batch=8)
     assert outcome.verdict == "violated" and outcome.numbers["slope"] == pytest.approx(0, abs=0.05)
 

@@ -32,9 +32,7 @@ def test_constants(kind, sparse):
 @pytest.mark.parametrize("kind", ["binary", "multinomial"])
 def test_the_optimum_matches_scikit_learn(kind):
     X, y = make_data(kind)
-    reference = LogisticRegression(
-        C=1 / (0.05 * len(y)), fit_intercept=False, tol=1e-12, solver="newton-cg"
-    ).fit(X, y)
+    reference = LogisticRegression(C=1 / (0.05 * len(y)), fit_intercept=False, tol=1e-12, solver="newton-cg").fit(X, y)
     np.testing.assert_allclose(make_problem(kind).optimum, reference.coef_.squeeze(), atol=1e-8)
 
 
@@ -53,9 +51,7 @@ def test_published_constants(real_data, name, rows, l2, L, L_max, f_star):
 
 
 def test_norris_matches_nist(real_data):
-    loaded = data.load(
-        "file", classify=False, path=str(real_data / "nist/norris.csv"), target="y", standardize=False
-    )
+    loaded = data.load("file", classify=False, path=str(real_data / "nist/norris.csv"), target="y", standardize=False)
     assert sgdstudy.Ridge(loaded.X, loaded.y, l2=0).optimum == pytest.approx(
         [1.00211681802045, -0.262323073774029], rel=1e-10
     )
@@ -69,10 +65,7 @@ def test_every_real_file_trains(real_data):
     }
     real = {"housing_scale", "boston_housing.data", "california_housing.csv", "longley.csv", "norris.csv"}
     paths = [
-        path
-        for folder in ("libsvm", "csv", "nist")
-        for path in (real_data / folder).iterdir()
-        if path.stem != "news20"
+        path for folder in ("libsvm", "csv", "nist") for path in (real_data / folder).iterdir() if path.stem != "news20"
     ]
     assert len(paths) >= 16
     for path in paths:
@@ -88,9 +81,7 @@ def test_every_real_file_trains(real_data):
 @pytest.mark.parametrize("shape", ["duplicate columns", "zero column", "wide"])
 def test_a_singular_hessian_gives_the_minimiser_that_sgd_finds(shape):
     X, y = make_data("ridge", n=8 if shape == "wide" else 40, d=12 if shape == "wide" else 3)
-    X = {"duplicate columns": np.hstack([X, 3 * X[:, :1]]), "zero column": np.hstack([X, 0 * X[:, :1]])}.get(
-        shape, X
-    )
+    X = {"duplicate columns": np.hstack([X, 3 * X[:, :1]]), "zero column": np.hstack([X, 0 * X[:, :1]])}.get(shape, X)
     problem = sgdstudy.Ridge(X, y, l2=0)
     np.testing.assert_allclose(problem.optimum, np.linalg.pinv(X) @ y, atol=1e-9)
     run = sgdstudy.train(problem, batch="full", steps=20_000, measure_every=10_000)
@@ -120,9 +111,7 @@ def test_wide_sparse_data_builds_no_square_matrix(monkeypatch):
     X = scipy.sparse.random_array((300, 50_000), density=1e-3, rng=0, format="csr")
     monkeypatch.setattr(spectrum, "gram", None)
     monkeypatch.setattr(scipy.sparse.csr_array, "toarray", None)
-    run = sgdstudy.train(
-        sgdstudy.Logistic(X, np.arange(300) % 3, l2=1e-3), steps=20, seeds=2, measure_every=10
-    )
+    run = sgdstudy.train(sgdstudy.Logistic(X, np.arange(300) % 3, l2=1e-3), steps=20, seeds=2, measure_every=10)
     top = scipy.sparse.linalg.svds(X, k=1, return_singular_vectors=False, rng=0)[0]
     assert run.constants["L"] == pytest.approx(top**2 / 300 / 2 + 1e-3)
     assert run.constants["f_star_error"] < 1e-14
@@ -169,9 +158,7 @@ def test_a_networks_curvature_is_its_hessians():
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_users_network_with_any_reduction(reduction):
     torch.manual_seed(0)
-    module = nn.Sequential(
-        nn.Linear(5, 4), nn.LayerNorm(4), nn.PReLU(), nn.Dropout(), nn.Linear(4, 1)
-    ).double()
+    module = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.PReLU(), nn.Dropout(), nn.Linear(4, 1)).double()
     module[0].bias.requires_grad_(False)
     before = [p.clone() for p in module.parameters()]
     problem = sgdstudy.Network(module, *make_data("ridge"), loss=nn.MSELoss(reduction=reduction))
@@ -207,7 +194,5 @@ def test_networks_without_per_sample_losses_are_refused(layer, loss, message):
 @pytest.mark.parametrize("make", [sgdstudy.MLP, sgdstudy.CNN])
 def test_the_default_step_learns_digits(make):
     digits = data.load("digits", classify=True, network=True)
-    run = sgdstudy.train(
-        make(digits.X, digits.y, heldout=digits.heldout), steps=300, seeds=1, measure_every=300
-    )
+    run = sgdstudy.train(make(digits.X, digits.y, heldout=digits.heldout), steps=300, seeds=1, measure_every=300)
     assert run.final("heldout_accuracy")[0] > 0.92

@@ -23,35 +23,29 @@ HOSTILE = "<script>document.title='x'</script> $\\bad{$ 名"
 def run(tmp_path_factory):
     problem = make_problem("ridge")
     problem.data_settings, problem.data_notes = {"name": HOSTILE}, (HOSTILE,)
-    return sgdstudy.train(
-        problem, schedules.Sqrt(), steps=300, out=tmp_path_factory.mktemp("run"), command=HOSTILE
-    )
+    return sgdstudy.train(problem, schedules.Sqrt(), steps=300, out=tmp_path_factory.mktemp("run"), command=HOSTILE)
 
 
 def test_a_runs_report_is_self_contained(run):
     page = (run.folder / "report.html").read_text()
-    assert (
-        "<script" not in page
-        and "&lt;script&gt;" in page
-        and not re.search(r'(src|href)="(https?:)?//', page)
-    )
+    assert "<script" not in page and "&lt;script&gt;" in page and not re.search(r'(src|href)="(https?:)?//', page)
     assert page.index("Verdicts") < page.index("<figure>")
     assert all(claim["id"] in page for claim in run.summary["claims"])
     pdfs = re.findall(r'href="(figures/\w+\.pdf)"', page)
     assert len(pdfs) == page.count("<figure>") >= 6
     assert all((run.folder / pdf).read_bytes().startswith(b"%PDF") for pdf in pdfs)
     assert set(re.findall(r'href="#([\w-]+)"', page)) <= set(re.findall(r'id="([\w-]+)"', page))
-    assert (
-        "figures/suboptimality" in EventAccumulator(str(run.folder / "tensorboard")).Reload().Tags()["images"]
-    )
+    assert "figures/suboptimality" in EventAccumulator(str(run.folder / "tensorboard")).Reload().Tags()["images"]
 
 
 def test_the_report_in_a_browser(run, tmp_path):
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    probe = "<script>onload = () => document.body.dataset.seen = [...document.images].filter(i => i.naturalWidth > 500).length</script>"
+    drawn = "[...document.images].filter(image => image.naturalWidth > 500).length"
+    probe = f"<script>onload = () => document.body.dataset.seen = {drawn}</script>"
     (tmp_path / "page.html").write_text((run.folder / "report.html").read_text() + probe)
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --dump-dom"
     root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = [
         browser,
@@ -76,8 +70,7 @@ def test_plot_draws_the_measurement_with_its_theory(run):
 
 def test_mathematics():
     assert (
-        mathematics("L_max η_{T−1} τ^a < grad_norm")
-        == "L<sub>max</sub> η<sub>T−1</sub> τ<sup>a</sup> &lt; grad_norm"
+        mathematics("L_max η_{T−1} τ^a < grad_norm") == "L<sub>max</sub> η<sub>T−1</sub> τ<sup>a</sup> &lt; grad_norm"
     )
 
 
@@ -102,8 +95,7 @@ def test_a_batch_sweep_shows_the_law_and_pools_seeds(tmp_path):
     assert found[0].final[0] == pytest.approx(sweep.table["suboptimality"][:2].mean())
     charts = {chart.name: chart for section in sweep_sections(sweep) for chart in section.charts}
     slopes = [
-        float(re.search(r"slope −([\d.]*\d)", charts[name].caption)[1])
-        for name in ("batch_variance", "floor_per_lr")
+        float(re.search(r"slope −([\d.]*\d)", charts[name].caption)[1]) for name in ("batch_variance", "floor_per_lr")
     ]
     assert slopes[0] == pytest.approx(1, abs=0.03) and slopes[1] == pytest.approx(1, abs=0.25)
     assert {"curves_1_by_steps", "curves_1_by_samples"} <= sgdstudy.plot(sweep).keys()
@@ -113,9 +105,7 @@ def test_a_step_sweep_compares_schedules_at_their_best(tmp_path):
     kinds = {"constant": schedules.Constant, HOSTILE: schedules.Inverse}
     steps = {"constant": (1e-4, 0.02, 0.3, 50), HOSTILE: (1e-4, 0.02)}
     grid = [
-        ({"schedule": name, "schedule.lr": lr}, {"schedule": kinds[name](lr)})
-        for name in kinds
-        for lr in steps[name]
+        ({"schedule": name, "schedule.lr": lr}, {"schedule": kinds[name](lr)}) for name in kinds for lr in steps[name]
     ]
     sweep = make_sweep(tmp_path, grid, steps=500, batch=4, seeds=8)
     best, other = sweep_sections(sweep)[0].table[1:]

@@ -60,9 +60,7 @@ def stopped(out, *problem, numbers=(signal.SIGTERM,), step=1, **settings):
 
 
 def contents(folder):
-    return {
-        path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != ".lock"
-    }
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != ".lock"}
 
 
 def assert_logged_once(folder, run):

@@ -31,9 +31,7 @@ def torch_stepper(monkeypatch):
 
 
 def assert_follows_loop(problem, schedule, replica=2, **options):
-    run, theta = train_with_weights(
-        problem, schedule, **{"steps": 5, "seeds": 3, "measure_every": 1} | options
-    )
+    run, theta = train_with_weights(problem, schedule, **{"steps": 5, "seeds": 3, "measure_every": 1} | options)
     expected, rows = follow(problem, run, replica)
     np.testing.assert_allclose(theta[replica], expected, rtol=0, atol=1e-10)
     for name in rows[0]:
@@ -71,9 +69,7 @@ def test_a_pass_over_several_tiles_of_rows():
 
 
 def test_a_growing_batch():
-    assert_follows_loop(
-        make_problem("binary"), schedules.StagedBatch(0.2, [1, 2]), batch=12, sampling="shuffle"
-    )
+    assert_follows_loop(make_problem("binary"), schedules.StagedBatch(0.2, [1, 2]), batch=12, sampling="shuffle")
 
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn"])
@@ -107,9 +103,7 @@ def test_parked_groups_equal_one_group(torch_stepper, monkeypatch):
 
     def parked(study, groups=None):
         groups, placed = team.split(5, 3), problem.to(study.device, study.dtype)
-        members = [
-            team.Parked(partial(team.make_stepper, placed, study.plan, g, study.optimizer)) for g in groups
-        ]
+        members = [team.Parked(partial(team.make_stepper, placed, study.plan, g, study.optimizer)) for g in groups]
         return team.Team(members, study.plan, groups)
 
     monkeypatch.setattr(Study, "team", parked)
@@ -148,16 +142,12 @@ LBFGS = partial(torch.optim.LBFGS, max_iter=2, history_size=1)
 def test_optimisers_match_torch(kind, ours, theirs):
     problem = make_problem(kind)
     run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=24, steps=8, seeds=3)
-    np.testing.assert_allclose(
-        theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10
-    )
+    np.testing.assert_allclose(theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10)
     assert {claim["verdict"] for claim in run.summary["claims"]} == {"not_applicable"}
 
 
 def test_a_factory_keeps_its_own_step():
-    run = sgdstudy.train(
-        make_problem("ridge"), optimizer=lambda p: torch.optim.AdamW(p, lr=0.007), steps=3, seeds=1
-    )
+    run = sgdstudy.train(make_problem("ridge"), optimizer=lambda p: torch.optim.AdamW(p, lr=0.007), steps=3, seeds=1)
     assert run.steps["lr"][0] == 0.007
 
 
@@ -202,8 +192,7 @@ def test_the_plain_loop_gives_the_same_table(kind, optimizer):
         schedules.StagedBatch(0.05, [9]) if kind == "mlp" else schedules.Staged(0.05, [5, 5]),
     )
     blocks, plain = (
-        sgdstudy.train(problem, schedule, optimizer=optimizer, loop=loop, **options)
-        for loop in ("blocks", "plain")
+        sgdstudy.train(problem, schedule, optimizer=optimizer, loop=loop, **options) for loop in ("blocks", "plain")
     )
     assert_same_tables(blocks, plain)
 
@@ -211,9 +200,7 @@ def test_the_plain_loop_gives_the_same_table(kind, optimizer):
 def test_the_plain_loop_takes_trainer_options():
     problem, options = make_problem("binary"), {"steps": 10, "batch": 8, "seeds": 1}
     blocks = sgdstudy.train(problem, **options)
-    assert_same_tables(
-        blocks, sgdstudy.train(problem, loop="plain", trainer={"accumulate_grad_batches": 4}, **options)
-    )
+    assert_same_tables(blocks, sgdstudy.train(problem, loop="plain", trainer={"accumulate_grad_batches": 4}, **options))
     clipped = sgdstudy.train(problem, loop="plain", trainer={"gradient_clip_val": 0.01}, **options)
     assert clipped.steps["batch_grad_norm_sq"][0] == pytest.approx(blocks.steps["batch_grad_norm_sq"][0])
     assert clipped.final("loss")[0] > blocks.final("loss")[0]
@@ -235,6 +222,4 @@ def test_the_plain_module_fits_in_any_trainer():
     }
     lightning.Trainer(max_epochs=1, callbacks=[meter], **options).fit(module)
     run = sgdstudy.train(problem, steps=9, batch=8, seeds=1)
-    np.testing.assert_allclose(
-        list(meter.history["variance_estimate"].values()), run.steps["variance_estimate"][:9]
-    )
+    np.testing.assert_allclose(list(meter.history["variance_estimate"].values()), run.steps["variance_estimate"][:9])

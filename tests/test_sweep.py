@@ -42,9 +42,7 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def schedules(tmp_path_factory):
     folder = tmp_path_factory.mktemp("schedules")
-    assert (
-        command("-m", *SMALL, "schedule=constant,poly,staged", "seed=0,1", f"hydra.sweep.dir={folder}") == 0
-    )
+    assert command("-m", *SMALL, "schedule=constant,poly,staged", "seed=0,1", f"hydra.sweep.dir={folder}") == 0
     return folder
 
 
@@ -80,17 +78,13 @@ def test_hparams_shows_every_run_key_and_final_metric(schedules):
     provider = data_provider.MultiplexerDataProvider(events, str(schedules))
     context = RequestContext(), backend_context.Context(TBContext(data_provider=provider)), ""
     experiment = get_experiment.Handler(*context, api_pb2.GetExperimentRequest()).run()
-    assert {"schedule", "schedule.power", "schedule.stages", "seed"} <= {
-        h.name for h in experiment.hparam_infos
-    }
+    assert {"schedule", "schedule.power", "schedule.stages", "seed"} <= {h.name for h in experiment.hparam_infos}
     assert "hp_metric" not in {metric.name.tag for metric in experiment.metric_infos}
 
     request = api_pb2.ListSessionGroupsRequest(slice_size=100, allowed_statuses=api_pb2.Status.values())
     shown = {}
     for group in list_session_groups.Handler(*context, request).run().session_groups:
-        name = (
-            f"schedule={group.hparams['schedule'].string_value},seed={group.hparams['seed'].number_value:g}"
-        )
+        name = f"schedule={group.hparams['schedule'].string_value},seed={group.hparams['seed'].number_value:g}"
         shown[name] = {m.name.tag: m.value for m in group.metric_values}["objective/suboptimality"]
     finals = {name: run.final("suboptimality")[0] for name, run in sgdstudy.load(schedules).runs.items()}
     assert shown == pytest.approx(finals, rel=1e-6)
@@ -104,9 +98,7 @@ def test_crashed_runs_are_named_and_only_they_run_again(capsys):
     assert found.failures["batch=2,schedule.lr=0.01"] == "RuntimeError: the callback broke"
     assert found.failures["batch=0,schedule.lr=0.01"].startswith("batch=0 is not allowed")
     assert "on_train_start" in Path("s/batch=2,schedule.lr=0.01/error.txt").read_text()
-    assert (
-        all(name in printed.err for name in found.failures) and "Traceback" not in printed.out + printed.err
-    )
+    assert all(name in printed.err for name in found.failures) and "Traceback" not in printed.out + printed.err
     assert len(printed.out.splitlines()) <= 6 + 4 and printed.out.count("tensorboard --logdir") == 1
     assert spreadsheet("s")["batch=4,schedule.lr=1000"]["suboptimality"] == ""
 
@@ -134,9 +126,7 @@ def test_a_run_that_another_process_writes_is_left_alone():
 
 def test_a_stopped_sweep_prints_the_command_that_resumes_it(capsys):
     stopper = with_callback("Signal", numbers="[15]")
-    assert (
-        command("-m", *BLOCKS, "batch=2,4", *stopper, program="/bin/sgdstudy-train") == 128 + signal.SIGTERM
-    )
+    assert command("-m", *BLOCKS, "batch=2,4", *stopper, program="/bin/sgdstudy-train") == 128 + signal.SIGTERM
     program, *resume = shlex.split(capsys.readouterr().err.splitlines()[-1])
     (folder,) = Path("outputs").iterdir()
     assert program == "sgdstudy-train" and folder.name.startswith("sweep-batch-")
@@ -158,10 +148,7 @@ def test_workers_share_the_cores_and_gpus_and_save_when_stopped(tmp_path):
     assert {each["threads"] for each in seen} == {max(1, cpu_count() // 2)}
     assert list(sgdstudy.load("s").table["status"]) == ["interrupted", "interrupted", "waiting"]
 
-    assert (
-        command(*arguments, "device=cpu", "cluster=local", "cluster.workers=1", *with_callback("Witness"))
-        == 0
-    )
+    assert command(*arguments, "device=cpu", "cluster=local", "cluster.workers=1", *with_callback("Witness")) == 0
     assert [witnessed(f"s/batch={batch}")[-1]["start"] for batch in (2, 4, 8)] == [1024, 1024, 0]
 
 

@@ -33,9 +33,7 @@ def test_the_critical_step_of_one_long_row():
 
 def test_the_floor_is_the_curves_limit():
     run = sgdstudy.train(make_problem("ridge"), batch=4, steps=3000, seeds=1, exact_curve=True)
-    assert run.constants["exact_floor"] == pytest.approx(
-        run.steps["expected_suboptimality"].iat[-1], rel=1e-9
-    )
+    assert run.constants["exact_floor"] == pytest.approx(run.steps["expected_suboptimality"].iat[-1], rel=1e-9)
 
 
 @pytest.mark.parametrize("sampling", ["iid", "distinct"])
@@ -63,9 +61,7 @@ def test_against_the_independent_oracle(real_data):
         make_problem("ridge"), schedules.Constant(0.05), batch=4, sampling="distinct", steps=50, seeds=1024
     )
     expected = reference.trajectory(np.zeros(5), np.full(50, 0.05), 4, replace=False)
-    for ours, theirs in zip(
-        ridge.CURVES, ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True
-    ):
+    for ours, theirs in zip(ridge.CURVES, ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True):
         np.testing.assert_allclose(run.steps[f"expected_{ours}"], expected[theirs], rtol=1e-10)
         assert (abs(run.steps[ours] - expected[theirs]) < 5 * run.steps[f"{ours}_sem"] + 1e-12).all()
     assert run.constants["critical_step"] == pytest.approx(reference.critical_step(4, False))
@@ -87,7 +83,8 @@ def toy(schedule, **settings):
             "gower-const": 0.9**10 + 0.2, "contraction": 1 / 9 + 8 / 9 * 0.82**10,
         }),
         (schedules.Inverse(0.25, 8), {"sc-inv": 4 / 18, "bcn-inv": 4 / 18, "dist-inv": 8 / 18, "offset": 8 / 18}),
-        (schedules.Inverse(0.25), {"grad-inv": (2 + np.pi**2 / 24) / np.log(11), "sc-slow": (0.5 + 2**0.5 * 3 / 16) / 11**0.5}),
+        (schedules.Inverse(0.25), {"grad-inv": (2 + np.pi**2 / 24) / np.log(11)}),
+        (schedules.Inverse(0.25), {"sc-slow": (0.5 + 2**0.5 * 3 / 16) / 11**0.5}),
         (schedules.Sqrt(0.5), {"cvx-sqrt": 2 / 10**0.5, "grad-sqrt": (0.5 + (1 + np.log(10)) / 4) / (11**0.5 - 1)}),
         (schedules.Staged(0.5, [9]), {"staged": 0.5 + 0.75 * 0.5}),
         (lambda k: 0.5 if k <= 4 else (2 * k + 1) / (k + 1) ** 2, {"gower-switch": 0.8 + 0.16 / np.e**2}),
@@ -101,15 +98,12 @@ def test_bounds_at_step_ten_by_hand(schedule, by_hand):
 
 @pytest.mark.parametrize("name", ["Constant", "Inverse", "Sqrt", "Poly", "Staged", "StagedBatch", "Cosine"])
 def test_no_bound_lies_below_the_exact_expectation(name):
-    run = sgdstudy.train(
-        make_problem("ridge", l2=1.0), getattr(schedules, name)(), batch=2, steps=400, seeds=64
-    )
+    run = sgdstudy.train(make_problem("ridge", l2=1.0), getattr(schedules, name)(), batch=2, steps=400, seeds=64)
     steps, claims = Evidence(run).t, {claim.id: claim for claim in check(run)}
     checked = [bound for bound in BOUNDS if bound.quantity.metric and claims[bound.id].comparison]
     for bound in checked:
         assert (
-            run.steps[f"expected_{bound.quantity.metric}"].to_numpy()[steps]
-            <= claims[bound.id].comparison.theory
+            run.steps[f"expected_{bound.quantity.metric}"].to_numpy()[steps] <= claims[bound.id].comparison.theory
         ).all()
     assert checked and "violated" not in verdicts(run).values()
 
@@ -169,8 +163,7 @@ def test_one_seed_tests_no_expectation():
 def test_slope_intervals_cover():
     rng, x = np.random.default_rng(0), np.geomspace(10, 100, 12)
     fits = [
-        fit_slope(x, x[:, None] ** (-1 + 0.1 * rng.normal(size=64)) * rng.chisquare(3, (12, 64)))
-        for _ in range(200)
+        fit_slope(x, x[:, None] ** (-1 + 0.1 * rng.normal(size=64)) * rng.chisquare(3, (12, 64))) for _ in range(200)
     ]
     true = -1 + 0.01 * np.log(x).mean()  # The slope of E x^(−1 + 0.1Z).
     assert 0.88 < np.mean([fit.low < true < fit.high for fit in fits]) < 0.99

@@ -36,9 +36,7 @@ TAU = np.arange(40)
 )
 def test_the_step_taken_is_the_formulas_and_the_logged_one(schedule, formula):
     """On (θ − 1)²/2 each step multiplies the distance by 1 − η."""
-    run = sgdstudy.train(
-        sgdstudy.Ridge(np.ones((3, 1)), np.ones(3), l2=0), schedule, steps=40, seeds=1, batch=2
-    )
+    run = sgdstudy.train(sgdstudy.Ridge(np.ones((3, 1)), np.ones(3), l2=0), schedule, steps=40, seeds=1, batch=2)
     distance = np.sqrt(run.steps["distance_sq"].to_numpy())
     np.testing.assert_allclose(1 - distance[1:] / distance[:-1], formula, atol=1e-12)
     np.testing.assert_allclose(run.steps["lr"][:-1], formula, rtol=1e-13)
@@ -58,9 +56,7 @@ def default_problem(request):
     return (sgdstudy.Logistic if request.param == "breast_cancer" else sgdstudy.Ridge)(loaded.X, loaded.y)
 
 
-@pytest.mark.parametrize(
-    ("name", "slope"), [("Constant", 0), ("Inverse", -1), ("Sqrt", -0.5), ("Staged", -1)]
-)
+@pytest.mark.parametrize(("name", "slope"), [("Constant", 0), ("Inverse", -1), ("Sqrt", -0.5), ("Staged", -1)])
 def test_defaults_show_the_textbook_behaviour(default_problem, name, slope):
     run = sgdstudy.train(default_problem, getattr(schedules, name)(), measure_every=50)
     assert facts.slope(run, "suboptimality").value == pytest.approx(slope, abs=0.15)
@@ -87,9 +83,7 @@ def test_what_was_not_measured_is_null(tmp_path):
 
 
 def test_estimates_are_unbiased():
-    steps = sgdstudy.train(make_problem("binary"), batch=5, sampling="distinct", steps=20, seeds=4000).steps[
-        :-1
-    ]
+    steps = sgdstudy.train(make_problem("binary"), batch=5, sampling="distinct", steps=20, seeds=4000).steps[:-1]
     for name in ("variance", "suboptimality"):
         assert (abs(steps[f"{name}_estimate"] - steps[name]) < 5 * steps[f"{name}_estimate_sem"]).all()
 
@@ -100,9 +94,7 @@ def test_the_smoothed_noise_scale_is_right_or_null():
         sgdstudy.train(problem, schedules.Constant(1e-4), measure_every=k, **options).steps for k in (1, 1000)
     )
     np.testing.assert_allclose(smoothed["noise_scale"][100:-1], exact["noise_scale"][100:-1], rtol=0.15)
-    drowned = sgdstudy.train(
-        problem, schedules.Constant(0.003), batch=2, steps=9000, seeds=2, measure_every=9000
-    )
+    drowned = sgdstudy.train(problem, schedules.Constant(0.003), batch=2, steps=9000, seeds=2, measure_every=9000)
     assert drowned.steps["noise_scale"][6000:-1].isna().all()
 
 
@@ -120,14 +112,10 @@ def scalars(folder):
 
 def test_loggers_get_every_step(tmp_path):
     csv = CSVLogger(tmp_path, name="csv", version="")
-    run = sgdstudy.train(
-        make_problem("ridge"), steps=137, seeds=4, out=tmp_path, logger=[True, csv], report=False
-    )
+    run = sgdstudy.train(make_problem("ridge"), steps=137, seeds=4, out=tmp_path, logger=[True, csv], report=False)
     found = scalars(tmp_path)
     assert list(found["gradient/batch_grad_norm_sq"]) == list(range(137))
-    np.testing.assert_allclose(
-        list(found["objective/suboptimality"].values()), run.steps["suboptimality"], rtol=1e-6
-    )
+    np.testing.assert_allclose(list(found["objective/suboptimality"].values()), run.steps["suboptimality"], rtol=1e-6)
     upper = run.steps["loss"] + 2 * run.steps["loss_sem"]
     np.testing.assert_allclose(list(found["within_2_sem/loss/upper"].values()), upper, rtol=1e-6)
     assert found["theory/gower-const"][137] > found["objective/distance_sq"][137]
@@ -138,9 +126,7 @@ def test_a_long_run_is_thinned_for_loggers_only(monkeypatch, tmp_path):
     monkeypatch.setattr("sgdstudy.callbacks.recorder.MAX_POINTS", 100)
     run = sgdstudy.train(make_problem("ridge"), steps=1001, seeds=2, out=tmp_path, report=False)
     logged = set(scalars(tmp_path)["objective/batch_loss"])
-    assert (
-        run.summary["tensorboard_every"] == 11 and {*range(0, 1001, 11), 1000} <= logged and len(logged) < 200
-    )
+    assert run.summary["tensorboard_every"] == 11 and {*range(0, 1001, 11), 1000} <= logged and len(logged) < 200
     assert run.steps["batch_loss"].count() == 1001
 
 

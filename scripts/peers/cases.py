@@ -64,9 +64,7 @@ def network(kind: str, source: str, **options: Any) -> Any:
 
 def ours(problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any) -> Callable[[], Any]:
     settings = {"schedule": schedules.Sqrt(LR), "device": "cpu"} | settings
-    return partial(
-        sgdstudy.train, problem, batch=batch, seeds=seeds, steps=steps, measure_every=every, **settings
-    )
+    return partial(sgdstudy.train, problem, batch=batch, seeds=seeds, steps=steps, measure_every=every, **settings)
 
 
 @cache
@@ -82,15 +80,12 @@ def product_floor(problem: Any, batch: int, every: int) -> float:
     return 1e9 * (batch * per_row + exact / every) / flops_per_second()
 
 
-def against_jax(
-    label: str, problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any
-) -> Row:
+def against_jax(label: str, problem: Any, batch: Any, seeds: int, steps: int, every: int, **settings: Any) -> Row:
     """JAX always draws with replacement, at a fixed batch. For the full batch it runs one seed, as we do."""
     size = problem.n if batch == "full" else settings.pop("mean_batch", batch)
     peer = jax_study.linear(problem, LR, size, seeds, steps, every)
     mine, theirs = (
-        1e9 * t / (seeds * steps)
-        for t in side_by_side(ours(problem, batch, seeds, steps, every, **settings), peer)
+        1e9 * t / (seeds * steps) for t in side_by_side(ours(problem, batch, seeds, steps, every, **settings), peer)
     )
     shape = {
         "problem": label,
@@ -146,9 +141,7 @@ def shapes() -> Iterator[Row]:
     yield against_jax("staged_batch", logistic, 32, 32, 4_000, 1000, schedule=growing, mean_batch=120)
 
 
-def compared(
-    label: str, peer: str, mine: Any, count: int, theirs: Any, their_count: int, rounds: int = 3
-) -> Row:
+def compared(label: str, peer: str, mine: Any, count: int, theirs: Any, their_count: int, rounds: int = 3) -> Row:
     a, b = side_by_side(mine, theirs, rounds=rounds)
     a, b = 1e6 * a / count, 1e6 * b / their_count
     return {"case": label, "peer": peer, "ours, µs": a, "peer, µs": b, "speed-up": b / a}
@@ -171,9 +164,7 @@ def loop() -> Iterator[Row]:
             ours(problem, 64, seeds, steps, steps, optimizer=optimizer),
             loops.pytorch(problem, LR, 64, steps // 2, optimizer),
         )
-        yield compared(
-            f"{label}, seeds={seeds}", "PyTorch loop", mine, seeds * steps, theirs, steps // 2, rounds=2
-        )
+        yield compared(f"{label}, seeds={seeds}", "PyTorch loop", mine, seeds * steps, theirs, steps // 2, rounds=2)
 
 
 def others() -> Iterator[Row]:
@@ -203,9 +194,7 @@ def others() -> Iterator[Row]:
             ours(logistic, 64, 32, 1000, 1, out=tempfile.mkdtemp(dir=folder), report=False)()
 
         script = loops.lightning_script(logistic, LR, 64, 300, folder)
-        yield compared(
-            "logistic, exact at every step, logged", "Lightning script", logged, 32_000, script, 300
-        )
+        yield compared("logistic, exact at every step, logged", "Lightning script", logged, 32_000, script, 300)
 
 
 def commands() -> Iterator[Row]:
@@ -219,25 +208,20 @@ def commands() -> Iterator[Row]:
 
     baseline = seconds("-c", "import lightning")
     yield {"command": 'python -c "import lightning"', "seconds": baseline, "× the import": 1.0}
-    for line in ("train.py --help", "train.py bacth=8", "train.py", "train.py report=false", "train.py problem=ridge",
-                 "train.py problem=mlp", "train.py problem=cnn", "reproduce.py experiment=batch_variance problem=logistic"):  # fmt: skip
+    quick = ["train.py --help", "train.py bacth=8", "train.py", "train.py report=false"]
+    longer = [f"train.py problem={name}" for name in ("ridge", "mlp", "cnn")]
+    for line in [*quick, *longer, "reproduce.py experiment=batch_variance problem=logistic"]:
         script, *arguments = line.split()
-        taken = seconds(scripts / script, *arguments, rounds=1 if "problem" in line else 3)
+        taken = seconds(scripts / script, *arguments, rounds=3 if line in quick else 1)
         yield {"command": line, "seconds": taken, "× the import": taken / baseline}
 
 
 def gpu() -> Iterator[Row]:
     """On one card, for each seed-step. The floor is the time to stream the batch's rows from its memory."""
     source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    bandwidth = (
-        2 * len(source) / side_by_side(lambda: (source.clone(), torch.cuda.synchronize()), rounds=20)[0]
-    )
+    bandwidth = 2 * len(source) / side_by_side(lambda: (source.clone(), torch.cuda.synchronize()), rounds=20)[0]
     logistic, mlp = linear("logistic"), network("mlp", "digits")
-    cases = [
-        (logistic, batch, seeds, 20_000 if seeds == 64 else 5_000)
-        for batch in (1, 64)
-        for seeds in (64, 4096)
-    ]
+    cases = [(logistic, batch, seeds, 20_000 if seeds == 64 else 5_000) for batch in (1, 64) for seeds in (64, 4096)]
     for problem, batch, seeds, steps in [*cases, (mlp, 64, 256, 5_000)]:
         runs = [ours(problem, batch, seeds, steps, 1000 if problem.convex else steps, device="cuda")]
         if jax_study.has_gpu():
@@ -252,9 +236,7 @@ def gpu() -> Iterator[Row]:
             "ours, ns": mine,
             "× the floor": mine / floor,
         }
-        yield row | (
-            {"JAX, ns": theirs[0], "speed-up": theirs[0] / mine} if theirs else {"JAX, ns": "needs jax[cuda]"}
-        )
+        yield row | ({"JAX, ns": theirs[0], "speed-up": theirs[0] / mine} if theirs else {"JAX, ns": "needs jax[cuda]"})
 
 
 def meters() -> Iterator[Row]:

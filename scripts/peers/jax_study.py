@@ -30,9 +30,7 @@ def sharded(study: Callable[[Any, int], Any], seeds: int, platform: str) -> Call
     return lambda: jax.block_until_ready(compiled(keys))
 
 
-def linear(
-    problem: Any, lr: float, batch: int, seeds: int, steps: int, every: int, platform: str = "cpu"
-) -> Any:
+def linear(problem: Any, lr: float, batch: int, seeds: int, steps: int, every: int, platform: str = "cpu") -> Any:
     """Ridge or logistic regression under lr/√(τ+1). A multinomial θ has a leading axis of classes."""
     X = np.asarray(problem.X.todense()) if problem.sparse else problem.X
     n, l2, many, best = len(X), problem.l2, problem.outputs > 1, problem.optimum

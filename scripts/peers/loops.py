@@ -22,9 +22,7 @@ def loss_of(problem: Any, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tenso
     if outputs.shape[1] > 1:
         return F.cross_entropy(outputs, y.long())
     return (
-        F.binary_cross_entropy_with_logits(outputs[:, 0], y)
-        if problem.classify
-        else F.mse_loss(outputs[:, 0], y) / 2
+        F.binary_cross_entropy_with_logits(outputs[:, 0], y) if problem.classify else F.mse_loss(outputs[:, 0], y) / 2
     )
 
 
@@ -75,12 +73,8 @@ def pytorch(problem: Any, lr: float, batch: int, steps: int, optimizer: Any = "s
             if optimizer == "svrg":
                 if step % (2 * problem.n // batch) == 0:
                     snapshot.load_state_dict(model.state_dict())
-                    anchor = torch.autograd.grad(
-                        loss_of(problem, snapshot(X), y), list(snapshot.parameters())
-                    )
-                old = torch.autograd.grad(
-                    loss_of(problem, snapshot(X[picked]), y[picked]), list(snapshot.parameters())
-                )
+                    anchor = torch.autograd.grad(loss_of(problem, snapshot(X), y), list(snapshot.parameters()))
+                old = torch.autograd.grad(loss_of(problem, snapshot(X[picked]), y[picked]), list(snapshot.parameters()))
                 for p, before, full in zip(model.parameters(), old, anchor, strict=True):
                     p.grad += full - before
             rule.step()
@@ -110,9 +104,7 @@ def lightning_script(problem: Any, lr: float, batch: int, steps: int, folder: st
             z = model.linear(X)
             gradients = (z.sigmoid() - y[:, None]) * X + problem.l2 * model.linear.weight
             gap = (
-                loss_of(problem, z, y)
-                + problem.l2 / 2 * model.linear.weight.square().sum()
-                - problem.constants.f_star
+                loss_of(problem, z, y) + problem.l2 / 2 * model.linear.weight.square().sum() - problem.constants.f_star
             )
             model.log_dict(
                 {

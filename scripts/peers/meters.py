@@ -92,9 +92,7 @@ class Clock(lightning.Callback):
         self.seconds = time.perf_counter() - self.start
 
 
-def step_time(
-    module: Plain, batches: list[Any], steps: int, meters: bool = False, logger: Any = False
-) -> float:
+def step_time(module: Plain, batches: list[Any], steps: int, meters: bool = False, logger: Any = False) -> float:
     """Microseconds a step."""
     warm_up = steps // 2
     clock = Clock(warm_up)
@@ -111,18 +109,14 @@ def step_time(
     return 1e6 * clock.seconds / steps
 
 
-def compare(
-    make: Callable[[], nn.Module], shape: tuple[int, ...], steps: int, folder: str
-) -> dict[str, float]:
+def compare(make: Callable[[], nn.Module], shape: tuple[int, ...], steps: int, folder: str) -> dict[str, float]:
     """Each variant's best round, since other load on the machine can only add time."""
     batches = [(torch.randn(BATCH, *shape), torch.randint(10, (BATCH,))) for _ in range(8)]
     variants: dict[str, Callable[[], float]] = {
         "plain": lambda: step_time(Plain(make()), batches, steps),
         "ours": lambda: step_time(Plain(make()), batches, steps, meters=True),
         "logged": lambda: step_time(Plain(make()), batches, steps, True, TensorBoardLogger(folder)),
-        "BackPACK Variance": lambda: step_time(
-            BackPack(make(), backpack.extensions.Variance()), batches, steps
-        ),
+        "BackPACK Variance": lambda: step_time(BackPack(make(), backpack.extensions.Variance()), batches, steps),
         "BatchL2Grad": lambda: step_time(BackPack(make(), backpack.extensions.BatchL2Grad()), batches, steps),
         "Opacus ghost": lambda: step_time(Opacus(make()), batches, steps),
     }

@@ -66,9 +66,7 @@ class TensorBoard(Logger):
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """With no experiment summary, TensorBoard takes its columns from all the runs, not from one."""
-        simple = {
-            k: v if isinstance(v, int | float) else str(v) for k, v in dict(params).items() if v is not None
-        }
+        simple = {k: v if isinstance(v, int | float) else str(v) for k, v in dict(params).items() if v is not None}
         if simple:
             self.log_summary(summaries.hparams(simple, {})[1])
 
@@ -78,9 +76,7 @@ class TensorBoard(Logger):
             "Mean ± 2 standard errors": {name: ["Margin", [TAGS[name], *BANDS[name]]] for name in names},
             "Measured beside theory": {name: ["Multiline", tags] for name, tags in theory.items()},
         }
-        self.log_summary(
-            summaries.custom_scalars({title: charts for title, charts in layout.items() if charts})
-        )
+        self.log_summary(summaries.custom_scalars({title: charts for title, charts in layout.items() if charts}))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.log_rows(np.array([step or 0]), {tag: np.array([float(v)]) for tag, v in metrics.items()})

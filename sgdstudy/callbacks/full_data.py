@@ -16,14 +16,10 @@ from sgdstudy.per_sample import NotExact
 from sgdstudy.per_sample.batches import map_tensors, sample_count
 
 
-def exact_values(
-    probe: Probe, trainer: Trainer, loader: Iterable[Any], update: Update | None
-) -> dict[str, Tensor]:
+def exact_values(probe: Probe, trainer: Trainer, loader: Iterable[Any], update: Update | None) -> dict[str, Tensor]:
     """F, ‖∇F‖² and V in evaluation mode, and ‖g − ∇F‖² for the gradient g of `update`."""
     if loader is trainer.train_dataloader and getattr(loader, "persistent_workers", False):
-        raise NotExact(
-            "reading the training loader would restart its persistent workers; give another loader"
-        )
+        raise NotExact("reading the training loader would restart its persistent workers; give another loader")
     objective, parameters = probe.objective, trained(trainer)
     replay, meter = objective.replay, objective.meter
     count, fault, first = 0, None, None

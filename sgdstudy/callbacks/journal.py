@@ -129,9 +129,7 @@ def _exact_noise_scale(exact: dict[str, Series]) -> dict[int, float]:
     if "variance" not in exact:
         return {}
     norm_sq = _points(exact["grad_norm_sq"])
-    return {
-        step: value / norm_sq[step] for step, value in _points(exact["variance"]).items() if norm_sq.get(step)
-    }
+    return {step: value / norm_sq[step] for step, value in _points(exact["variance"]).items() if norm_sq.get(step)}
 
 
 def _column(values: list[Tensor] | Tensor) -> Tensor:

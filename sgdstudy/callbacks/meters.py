@@ -32,9 +32,7 @@ class Meter(Callback):
 
     def __init__(self, loader: Iterable[Any] | None = None, every: int = 100) -> None:
         if loader is not None and (not isinstance(loader, Iterable) or isinstance(loader, Iterator)):
-            raise InputError(
-                f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list."
-            )
+            raise InputError(f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list.")
         sampler = getattr(loader, "sampler", None)
         partial = getattr(loader, "drop_last", False) or getattr(sampler, "replacement", False)
         if partial or isinstance(sampler, DistributedSampler):

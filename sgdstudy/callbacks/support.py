@@ -30,9 +30,7 @@ def grad_is_untouched(trainer: Trainer, module: LightningModule, probe: Callback
     return (
         trainer.world_size == 1
         and trainer.precision in ("32-true", "64-true")
-        and not any(
-            is_overridden(hook, module) for hook in ("backward", "on_after_backward", "optimizer_zero_grad")
-        )
+        and not any(is_overridden(hook, module) for hook in ("backward", "on_after_backward", "optimizer_zero_grad"))
         and not any(_listens(each, "on_after_backward") for each in others)
         and not any(_listens(each, "on_before_optimizer_step") for each in earlier)
     )

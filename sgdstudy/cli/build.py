@@ -93,9 +93,7 @@ def build_optimizer(node: Node) -> Any:
 def train_arguments(config: Node) -> dict[str, Any]:
     def each(group: str) -> list[Any]:
         nodes = (config.get(group) or {}).items()
-        return [
-            make(f"{group}.{name}", node) if isinstance(node, dict) else node for name, node in nodes if node
-        ]
+        return [make(f"{group}.{name}", node) if isinstance(node, dict) else node for name, node in nodes if node]
 
     return {
         **{key: config[key] for key in PASSED_ON},

@@ -92,9 +92,7 @@ class Command:
         for folder in (self.args.config_path, self.args.config_dir):
             if folder and not os.path.isdir(folder):
                 raise InputError(f"{folder} is not a folder. Give the folder that holds your YAML files.")
-        search = create_config_search_path(
-            os.path.abspath(self.args.config_path) if self.args.config_path else CONFIGS
-        )
+        search = create_config_search_path(os.path.abspath(self.args.config_path) if self.args.config_path else CONFIGS)
         if self.args.config_dir:
             extra = f"file://{os.path.abspath(self.args.config_dir)}"
             search.prepend("command-line", extra, SearchPathQuery(provider="schema"))
@@ -127,19 +125,13 @@ class Command:
         """Hydra's own would list the files of shared keys, and spend half a second on its own groups."""
         config = self.compose(self.overrides)
         template = Template(config.hydra.help.template)
-        groups = [
-            f"{name}: {', '.join(explain.options(self.loader, name))}\n" for name in explain.groups(config)
-        ]
-        settings = OmegaConf.to_yaml(
-            OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        )
+        groups = [f"{name}: {', '.join(explain.options(self.loader, name))}\n" for name in explain.groups(config)]
+        settings = OmegaConf.to_yaml(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
         print(template.safe_substitute(APP_CONFIG_GROUPS="".join(groups), CONFIG=settings).rstrip())
 
     def prefix(self) -> list[str]:
         """The program and whatever tells it where the configs are."""
-        flags = [
-            (f"--config-{name}", getattr(self.args, f"config_{name}")) for name in ("path", "dir", "name")
-        ]
+        flags = [(f"--config-{name}", getattr(self.args, f"config_{name}")) for name in ("path", "dir", "name")]
         search = [text for text in self.overrides if text.startswith("hydra.searchpath")]
         return [*program(), *(word for flag in flags if flag[1] for word in flag), *search]
 

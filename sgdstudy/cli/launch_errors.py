@@ -41,11 +41,7 @@ def unknown_option(option: str) -> InputError:
     name, _, value = option.lstrip("-").partition("=")
     flags = ("--help", "--multirun", "--cfg", "--info", "--config-dir")
     hint = get_close_matches(option, flags, 1, 0.8)
-    way_out = (
-        f"Did you mean {hint[0]}?"
-        if hint
-        else f"Write settings without dashes, as {name}={value or 'VALUE'}."
-    )
+    way_out = f"Did you mean {hint[0]}?" if hint else f"Write settings without dashes, as {name}={value or 'VALUE'}."
     return InputError(f"{option} is not an option. {way_out} {HELP}")
 
 
@@ -77,9 +73,7 @@ def options(loader: ConfigLoader, group: str) -> list[str]:
 
 def unknown_choice(loader: ConfigLoader, group: str, name: Any) -> InputError:
     known = options(loader, group)
-    return InputError(
-        f"{group}={name} is not known.{nearest(str(name), known)} Choose one of: {', '.join(known)}."
-    )
+    return InputError(f"{group}={name} is not known.{nearest(str(name), known)} Choose one of: {', '.join(known)}.")
 
 
 def require_single_choices(loader: ConfigLoader, overrides: list[Override]) -> None:
@@ -120,9 +114,7 @@ def unknown_key(loader: ConfigLoader, config_name: str, overrides: list[Override
     return InputError(f"{key} is not a key.{nearest(key, known)}{added} {HELP}")
 
 
-def bad_override(
-    loader: ConfigLoader, config_name: str, overrides: list[Override], error: Exception
-) -> InputError:
+def bad_override(loader: ConfigLoader, config_name: str, overrides: list[Override], error: Exception) -> InputError:
     text = str(error)
     if found := re.search(r"Could not find 'hydra/launcher/(joblib|submitit)", text):
         return InputError(

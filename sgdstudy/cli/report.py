@@ -26,9 +26,7 @@ def write_report(result: "Run | Sweep") -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description="Build DIR/report.html from a run or a sweep, finished or not."
-    )
+    parser = argparse.ArgumentParser(description="Build DIR/report.html from a run or a sweep, finished or not.")
     parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a run or of a sweep")
     folder = parser.parse_args().folder
 

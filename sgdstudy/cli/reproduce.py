@@ -26,10 +26,7 @@ def problem_configs(command: Command, defaults: dict[str, list[str]] | None, ask
     chosen = [text.partition("=")[2] for text in asked if text.startswith("problem=")]
     names = chosen[-1:] or list(defaults) or (["ridge"] if asked else [])
     keys = {text.partition("=")[0].lstrip("+~") for text in asked}
-    own = {
-        name: [text for text in defaults.get(name, []) if text.partition("=")[0] not in keys]
-        for name in names
-    }
+    own = {name: [text for text in defaults.get(name, []) if text.partition("=")[0] not in keys] for name in names}
     return [command.compose([f"problem={name}", *own[name], *asked]) for name in names]
 
 
@@ -80,18 +77,15 @@ def dispatch(arguments: list[str]) -> int:
     from sgdstudy.runs.folder import TENSORBOARD
 
     folder = Path(str(select(config, "hydra.run.dir")))
-    made, results = make_folder(folder), {}
+    made = make_folder(folder)
+    results: dict[str, Result] = {}
     try:
         for name, job in jobs.items():
             with console.status(f"{name} ({len(results) + 1} of {len(jobs)})"):
                 results[name] = result = perform(*job)
-            console.print(
-                f"{name}: {result.outcome.verdict.replace('_', ' ')} ({result.seconds:.0f} s)", style="bold"
-            )
+            console.print(f"{name}: {result.outcome.verdict.replace('_', ' ')} ({result.seconds:.0f} s)", style="bold")
             shown = [each for each in result.outcome.findings if chosen or each.verdict != "consistent"]
-            print_rows(
-                [(f"  {each.verdict.replace('_', ' ')}", f"{each.name}. {each.reason}") for each in shown]
-            )
+            print_rows([(f"  {each.verdict.replace('_', ' ')}", f"{each.name}. {each.reason}") for each in shown])
     finally:  # What is done is kept, whatever stops the rest.
         if results:
             write_results(

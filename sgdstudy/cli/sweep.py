@@ -76,9 +76,7 @@ def launch(command: Command, grid: Grid, place: Place) -> list[str | None]:
     config, context = grid.config, command.context(grid.config)
     job = partial(sweep_job, place=place, prefix=command.prefix(), names=list(grid.choices))
     context.callbacks.on_multirun_start(config=config, config_name=command.config_name)
-    launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=context, task_function=job, config=config
-    )
+    launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=job, config=config)
     stop.check()
     errors = place.launch(launcher, grid.jobs)
     context.callbacks.on_multirun_end(config=config, config_name=command.config_name)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from sgdstudy.report import wording
 from sgdstudy.runs.folder import TENSORBOARD
@@ -25,7 +26,10 @@ def print_rows(rows: list[tuple[str, str]]) -> None:
     table.add_column(overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console.print(table)
+    for line in console.render_lines(table, pad=False):  # Without the padding that a table ends lines with.
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        console.print(text)
 
 
 def print_links(folder: Path, events: Path) -> None:

@@ -25,16 +25,12 @@ def checked_arrays(X: Any, y: Any, *, classify: bool) -> tuple[Matrix, np.ndarra
 
 def require_same_rows(X: Matrix, y: np.ndarray) -> None:
     if X.ndim == 0 or y.shape[:1] != X.shape[:1]:
-        raise InputError(
-            f"X has shape {X.shape} and y has shape {y.shape}. Give one target for each row of X."
-        )
+        raise InputError(f"X has shape {X.shape} and y has shape {y.shape}. Give one target for each row of X.")
 
 
 def checked_features(X: Any) -> Matrix:
     if not sparse.issparse(X):
-        X = _as_numbers(
-            "X", _as_array("X", X), "Encode categories as numbers, or read the table with data=file."
-        )
+        X = _as_numbers("X", _as_array("X", X), "Encode categories as numbers, or read the table with data=file.")
     if X.ndim < 2 or 0 in X.shape:
         raise InputError(
             f"X has shape {X.shape}, and needs at least one row and one column. "

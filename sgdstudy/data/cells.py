@@ -11,9 +11,7 @@ import pyarrow.compute as pc
 NUMBER = r"^[-+−]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?$|^[-+]?(?i:nan|inf|infinity)$"
 GROUPED = "^[-+−]?[1-9]\\d?\\d?([{group} '’\u202f]\\d\\d\\d)+([{mark}]\\d*)?$"
 MARKS = {"point": {"mark": ".", "group": ","}, "comma": {"mark": ",", "group": "."}}
-ANY_NUMBER = re.compile(
-    "|".join(form.format(**marks) for form in (NUMBER, GROUPED) for marks in MARKS.values())
-)
+ANY_NUMBER = re.compile("|".join(form.format(**marks) for form in (NUMBER, GROUPED) for marks in MARKS.values()))
 
 
 def is_number(cell: str) -> bool:
@@ -36,9 +34,7 @@ def without_blanks(table: pa.Table) -> pa.Table:
 
 def uses_decimal_commas(columns: list[pa.ChunkedArray]) -> bool:
     """True if some number can only have a decimal comma (1,5 but not 1,500), and none has a point."""
-    certain = (
-        pc.and_not(_match(c, NUMBER, "comma"), _match(c, GROUPED, "point")) for c in _holding(columns, ",")
-    )
+    certain = (pc.and_not(_match(c, NUMBER, "comma"), _match(c, GROUPED, "point")) for c in _holding(columns, ","))
     return any(pc.any(found).as_py() for found in certain) and not any(
         pc.any(_match(column, NUMBER, "point")).as_py() for column in _holding(columns, ".")
     )

@@ -45,9 +45,7 @@ def typed(name: str, position: int, values: pa.ChunkedArray, missing: tuple[str,
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return Column(name, position, values)
     if pa.types.is_nested(kind):
-        raise InputError(
-            f"Column {name!r} has type {kind}. Give each value a column, or add it to data.drop."
-        )
+        raise InputError(f"Column {name!r} has type {kind}. Give each value a column, or add it to data.drop.")
     return Column(name, position, cells.without(values.cast(pa.large_string()), missing))
 
 
@@ -77,9 +75,7 @@ def not_numbers(column: Column, decimal: str, grouped: bool, way_out: str) -> In
         fix = "Write plain numbers, or list it in data.missing if it means an empty cell"
         fix += ", or set data.skip and data.header if it is a title or a name" if row < 5 else ""
     fix += ", or set data.delimiter if these are several cells" if re.search(r"\d[\s;|]+-?\d", cell) else ""
-    return InputError(
-        f"In {column.label}, {cell!r} (data row {row + 1}) is not a plain number. {fix}. {way_out}"
-    )
+    return InputError(f"In {column.label}, {cell!r} (data row {row + 1}) is not a plain number. {fix}. {way_out}")
 
 
 def looks_numeric(column: Column, start: re.Pattern[str] = NUMBER_LIKE) -> bool:

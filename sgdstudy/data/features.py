@@ -71,9 +71,7 @@ def standardized(parts: list[Matrix], network: bool) -> list[np.ndarray]:
             yield as_dense(X[start : start + step], network=False).reshape(-1, *shape)
 
     # Measured from one of its own values, a constant column has a variance of exactly 0.
-    origin = next(chunks(parts[0]))[
-        tuple(slice(1 if axis in axes else None) for axis in range(len(shape) + 1))
-    ]
+    origin = next(chunks(parts[0]))[tuple(slice(1 if axis in axes else None) for axis in range(len(shape) + 1))]
     count = dense[0].size / origin.size
     mean = origin + sum((X - origin).sum(axes, keepdims=True) for X in chunks(parts[0])) / count
     scale = _scale(sum(np.square(X - mean).sum(axes, keepdims=True) for X in chunks(parts[0])) / count)

@@ -45,9 +45,7 @@ def read(options: FileOptions, classify: bool) -> Source:
     path = Path(options.path)
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(
-            f"data.path={path} {problem} (looked at {path.absolute()}). Give the path of a file."
-        )
+        raise InputError(f"data.path={path} {problem} (looked at {path.absolute()}). Give the path of a file.")
     suffix = Path(path.name.lower().removesuffix(_compression(path))).suffix
     kind = options.format or SUFFIXES.get(suffix)
     try:
@@ -69,9 +67,7 @@ def read(options: FileOptions, classify: bool) -> Source:
             f"{options.path} could not be read as {kind or 'text'} ({reason(error)}). "
             "Repair the file, or set data.format to libsvm, csv, parquet or npz."
         ) from None
-    return replace(
-        source, notes=(f"{Path(options.path).name} ({kind}): {source.notes[0]}", *source.notes[1:])
-    )
+    return replace(source, notes=(f"{Path(options.path).name} ({kind}): {source.notes[0]}", *source.notes[1:]))
 
 
 def _compression(path: Path) -> str:
@@ -106,9 +102,7 @@ def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
     X, y = load_svmlight_file(path)
     n, d = X.shape[0], options.features or X.shape[1]
     if d < X.shape[1]:
-        raise InputError(
-            f"data.features={d} is fewer than the file's {X.shape[1]}. Raise it, or leave it out."
-        )
+        raise InputError(f"data.features={d} is fewer than the file's {X.shape[1]}. Raise it, or leave it out.")
     require_memory(f"One vector of {d} features", 8 * d, "Number the features without gaps.")
     X = sparse.csr_array((X.data, X.indices, X.indptr), (n, d))
     X.eliminate_zeros()

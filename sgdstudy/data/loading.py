@@ -92,9 +92,7 @@ def _encode_labels(splits: list[Rows], notes: list[str]) -> list[Rows]:
     return encoded
 
 
-def _prepare(
-    parts: list[Matrix], source: Source, options: Options, network: bool, notes: list[str]
-) -> list[Matrix]:
+def _prepare(parts: list[Matrix], source: Source, options: Options, network: bool, notes: list[str]) -> list[Matrix]:
     standardize = not source.as_stored if options.standardize is None else options.standardize
     intercept = not (source.as_stored or network) if options.intercept is None else options.intercept
     if not network and features.stays_sparse(parts[0], getattr(options, "sparse", None), standardize):

@@ -34,18 +34,14 @@ class Options:
         known = [field.name for field in fields(cls)]
         for key in given:
             if key not in known:
-                raise InputError(
-                    f"data.{key} is not an option of data={name}. Choose from: {', '.join(known)}."
-                )
+                raise InputError(f"data.{key} is not an option of data={name}. Choose from: {', '.join(known)}.")
         return cls(**{key: value for key, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         self._integers(rows=1, seed=0)
         self._flags("standardize", "intercept")
         if self.holdout is not None and require_number("data.holdout", self.holdout, zero=True) >= 1:
-            raise InputError(
-                f"data.holdout={self.holdout} is not allowed. Give a fraction below 1, such as 0.2."
-            )
+            raise InputError(f"data.holdout={self.holdout} is not allowed. Give a fraction below 1, such as 0.2.")
 
     def _integers(self, **least: int) -> None:
         for key, bound in least.items():
@@ -110,9 +106,7 @@ class FileOptions(Options):
         if self.decimal is not None:
             require_choice("data.decimal", self.decimal, ("point", "comma"))
         if isinstance(self.target, bool) or not isinstance(self.target, str | int | None):
-            raise InputError(
-                f"data.target={self.target!r} is not allowed. Give one column's name or position."
-            )
+            raise InputError(f"data.target={self.target!r} is not allowed. Give one column's name or position.")
         for key in ("categorical", "drop", "missing"):
             value = getattr(self, key)
             several = isinstance(value, Iterable) and not isinstance(value, str)
@@ -139,7 +133,5 @@ class FileOptions(Options):
 
 def _path(key: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise InputError(
-            f"data.{key}={value!r} is not allowed. Give a path, in quotes if it reads as a number."
-        )
+        raise InputError(f"data.{key}={value!r} is not allowed. Give a path, in quotes if it reads as a number.")
     return os.path.expanduser(value)

@@ -69,13 +69,8 @@ def _position(option: str, key: str | int, names: Sequence[str]) -> int:
 def _refuse_totals(table: list[Column]) -> None:
     first = min(table, key=lambda column: column.position).values
     cell = str(first[-1].as_py())
-    if (
-        cell.lower().rstrip(":") in ("total", "totals", "grand total", "sum")
-        and first.to_pylist().count(cell) == 1
-    ):
-        raise InputError(
-            f"The last row starts with {cell!r}, so it looks like a sum of the others. Remove it."
-        )
+    if cell.lower().rstrip(":") in ("total", "totals", "grand total", "sum") and first.to_pylist().count(cell) == 1:
+        raise InputError(f"The last row starts with {cell!r}, so it looks like a sum of the others. Remove it.")
 
 
 def _target(column: Column, style: tuple[str, bool], classify: bool, declared: bool) -> np.ndarray:
@@ -97,14 +92,10 @@ def _feature(
         if gaps := np.isnan(numbers[rows]).sum():
             notes.append(f"Filled {gaps} empty cells of {column.label} with the training rows' median.")
         if len(numbers) > columns.FEW_CATEGORIES and numbers[0] in (0, 1) and np.all(np.diff(numbers) == 1):
-            notes.append(
-                f"Kept {column.label}, which counts the rows; data.drop=[{column.key}] leaves it out."
-            )
+            notes.append(f"Kept {column.label}, which counts the rows; data.drop=[{column.key}] leaves it out.")
         return numbers[rows], 0
     if not declared and columns.looks_numeric(column):
-        way_out = (
-            f"If the column is not numeric, set data.categorical=[{column.key}] or data.drop=[{column.key}]."
-        )
+        way_out = f"If the column is not numeric, set data.categorical=[{column.key}] or data.drop=[{column.key}]."
         raise columns.not_numbers(column, *style, way_out)
     codes, levels = columns.as_categories(column, declared)
     notes.append(f"Encoded {column.label} as {len(levels)} columns of 0 and 1: {listed(levels)}.")

@@ -46,15 +46,11 @@ def rates(outcome: Outcome, label: str, grids: dict[int, list[Run]], steps: int)
     )
     fits = {"T": fit_slope(horizons, by_steps), "b": fit_slope(small, by_batch)}
     for symbol, fit in fits.items():
-        statement = (
-            "With the best constant step, the gap at the averaged iterate can fall as slowly as 1/√(bT)"
-        )
+        statement = "With the best constant step, the gap at the averaged iterate can fall as slowly as 1/√(bT)"
         outcome.slope(f"batch-rate in {symbol}: {label}", statement, fit, -0.5, 0.1)
     lines = [
         Line(f"b = {small[0]}, T varies", small[0] * horizons, by_steps.mean(1), standard_error(by_steps)),
-        Line(
-            f"T = {steps:,}, b varies", small * steps, by_batch.mean(1), standard_error(by_batch), "points", 1
-        ),
+        Line(f"T = {steps:,}, b varies", small * steps, by_batch.mean(1), standard_error(by_batch), "points", 1),
         guide([small[0] * horizons[0], small[-1] * steps], by_batch.mean(1), -0.5, below=1.3),
     ]
     outcome.charts.append(
@@ -72,7 +68,7 @@ def rates(outcome: Outcome, label: str, grids: dict[int, list[Run]], steps: int)
 def critical_batch(outcome: Outcome, label: str, grids: dict[int, list[Run]], target: float) -> None:
     """Fit steps = S_min(1 + B/b), so that at b = B both steps and samples are twice their least."""
     fastest = {b: min(runs, key=lambda run: crossing(run, target)) for b, runs in grids.items()}
-    reached = {b: needed for b, run in fastest.items() if (needed := crossing(run, target)) < np.inf}
+    reached = {b: step for b, run in fastest.items() if (step := crossing(run, target)) < np.inf}
     b, needed = np.array(list(reached)), np.array(list(reached.values()))
     least, samples = nnls(np.column_stack([1 / needed, 1 / (b * needed)]), np.ones(len(b)))[0]
     critical, last = samples / max(least, 1e-9), fastest[b[-1]].steps.iloc[: int(needed[-1]) + 1]
@@ -114,8 +110,7 @@ def run(lab: Lab, batches: list[int], steps: int) -> Outcome:
             length = max(200, min(steps, 16 * steps // b))
             tuned_for = length if b <= 16 else max(1, steps // b)
             grids[b] = [
-                lab.train(problem, Constant(lr), batch=b, steps=length)
-                for lr in step_grid(problem, b, tuned_for)
+                lab.train(problem, Constant(lr), batch=b, steps=length) for lr in step_grid(problem, b, tuned_for)
             ]
         outcome.claims(label, [run for runs in grids.values() for run in runs], "dekel", "handbook")
         rates(outcome, label, grids, steps)

@@ -47,7 +47,7 @@ def curve(frozen: Frozen, sampler: Sampler, batches: list[int], streams: Iterato
         "variance": frozen.variance,
         **fit.record(),
         "errors_off": float(np.max(abs(measured - predicted) / (error + 1e-6 * predicted))),
-        "bias_off": float(np.sqrt(np.max([each.bias_sq * each.count for each in draws] / predicted))),
+        "bias_off": float(np.sqrt(np.max([each.bias_sq * each.batches for each in draws] / predicted))),
     }
 
 
@@ -91,21 +91,17 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
         count(1),
     )
     headline = Chart("batch_variance", "The variance of a mini-batch gradient falls as 1/b", X, Y)
-    headline.caption = (
-        "Points are measured from drawn batches, halfway through training. Dashed lines are V/b."
-    )
+    headline.caption = "Points are measured from drawn batches, halfway through training. Dashed lines are V/b."
     outcome, batches = Outcome(charts=[headline]), [2**k for k in range(max(2, largest_batch.bit_length()))]
     for colour, (label, problem) in enumerate(lab.problems.items()):
         weights = {"start": problem.initial()} | {
-            stage: weights_after(lab, problem, max(1, at))
-            for stage, at in (("middle", steps // 2), ("end", steps))
+            stage: weights_after(lab, problem, max(1, at)) for stage, at in (("middle", steps // 2), ("end", steps))
         }
         with devices.exact_arithmetic(device):
             placed = problem.to(device, problem.dtype)
             frozen = {stage: Frozen(placed, theta) for stage, theta in weights.items()}
             stages = {
-                stage: curve(at, Sampler(problem.n, "iid", seed), batches, streams)
-                for stage, at in frozen.items()
+                stage: curve(at, Sampler(problem.n, "iid", seed), batches, streams) for stage, at in frozen.items()
             }
             below_n = [b for b in (2**k for k in range(11)) if b < problem.n]
             distinct = curve(frozen["middle"], Sampler(problem.n, "distinct", seed), below_n, streams)
@@ -118,9 +114,7 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
             "predicted V/b" * (colour == len(lab.problems) - 1),
         )
         own = [
-            line
-            for i, (stage, found) in enumerate(stages.items())
-            for line in lines(found, f"{stage} of training", i)
+            line for i, (stage, found) in enumerate(stages.items()) for line in lines(found, f"{stage} of training", i)
         ]
         own += lines(distinct, "middle, without repeats", 3, "V(n−b)/(b(n−1))")
         outcome.charts.append(Chart(slug("batch_variance", label), label, X, Y, own, "Dashed lines are φV."))

@@ -26,13 +26,9 @@ def run(lab: Lab, powers: list[float], steps: int, batch: int) -> Outcome:
         finals = {p: run.final(AVERAGED)[0] for p, run in runs.items()}
         best = min(finals, key=lambda p: finals[p])
         reason = f"Of the powers {', '.join(f'{p:g}' for p in runs)}, p = {best:g} ends lowest."
-        outcome.observe(
-            f"best power: {label}", "The rate τ^{−min(p, 1−p)} is fastest at p = 1/2", best == 0.5, reason
-        )
+        outcome.observe(f"best power: {label}", "The rate τ^{−min(p, 1−p)} is fastest at p = 1/2", best == 0.5, reason)
 
-        curves = [
-            measured(run, AVERAGED, f"p = {p:g}", colour) for colour, (p, run) in enumerate(runs.items())
-        ]
+        curves = [measured(run, AVERAGED, f"p = {p:g}", colour) for colour, (p, run) in enumerate(runs.items())]
         curves.append(guide([steps / 30, steps], [finals[0.5]], -0.5, below=1.5))
         p, slopes = np.array(list(fits)), np.array(list(fits.values()))
         rates = [

@@ -24,16 +24,17 @@ def run(lab: Lab, fractions: list[float], batch: int, steps: int) -> Outcome:
         critical = np.array([moments.critical_step(1 / each) for each in b])
         low, high = np.array([2 / constants.expected_smoothness(1 / each) for each in b]), 2 / constants.L
         between = (low <= critical * (1 + 1e-9)).all() and (critical <= high * (1 + 1e-9)).all()
-        reason = f"η_crit rises from {critical[0]:.3g} at b = 1 to {critical[-1]:.3g} at b = {b[-1]}, and 2/L = {high:.3g}."
+        reason = (
+            f"η_crit rises from {critical[0]:.3g} at b = 1 to {critical[-1]:.3g} at b = {b[-1]}, and 2/L = {high:.3g}."
+        )
         outcome.observe(f"critical step: {label}", "2/L_b ≤ η_crit ≤ 2/L", between, reason, VIOLATED)
 
         limit = moments.critical_step(1 / batch)
         curves = [
-            moments.curves(np.full(2000, k * limit), np.full(2000, 1 / batch))["suboptimality"]
-            for k in (0.97, 1.03)
+            moments.curves(np.full(2000, k * limit), np.full(2000, 1 / batch))["suboptimality"] for k in (0.97, 1.03)
         ]
         below, above = (curve[-1] / curve[1000] for curve in curves)
-        reason = f"From step 1,000 to 2,000 the exact gap changes by a factor of {below:.3g} at 0.97 η_crit, and {above:.3g} at 1.03 η_crit."
+        reason = f"Over steps 1,000 to 2,000 the exact gap grows {below:.3g}× at 0.97 η_crit, {above:.3g}× at 1.03."
         outcome.observe(
             f"exact moments: {label}",
             "E F − F* levels off below η_crit and grows above it",
@@ -42,13 +43,10 @@ def run(lab: Lab, fractions: list[float], batch: int, steps: int) -> Outcome:
         )
 
         runs = {
-            k: lab.train(problem, Constant(k * limit), batch=batch, steps=steps, exact_curve=True)
-            for k in fractions
+            k: lab.train(problem, Constant(k * limit), batch=batch, steps=steps, exact_curve=True) for k in fractions
         }
         outcome.claims(label, runs.values(), "divergence")
-        paths = Chart(
-            slug("divergence", label), f"Around the critical step, b = {batch}: {label}", STEP, "F − F*"
-        )
+        paths = Chart(slug("divergence", label), f"Around the critical step, b = {batch}: {label}", STEP, "F − F*")
         for colour, (k, run) in enumerate(runs.items()):
             paths.lines.append(measured(run, "suboptimality", f"{k:g} η_crit: {run.status}", colour))
             paths.lines += expected(run, "suboptimality", "exact expectation" * (colour == len(runs) - 1))

@@ -20,7 +20,7 @@ MOST_LINEAR_WEIGHTS = 20_000
 class Draws(NamedTuple):
     errors: np.ndarray  # Each group's mean of ‖g − ∇F‖².
     bias_sq: float  # ‖mean g − ∇F‖², over all the draws.
-    count: int
+    batches: int
 
 
 class Frozen:
@@ -63,9 +63,7 @@ class Frozen:
             squares.append(norm_sq(errors).double())
             total = total + errors.sum(0).double()  # type: ignore[assignment]
         real = norm_sq(self.computed(rows[:CROSS_CHECKED]))
-        if not torch.allclose(
-            real, squares[-1][:CROSS_CHECKED], rtol=1e-2, atol=1e-4 * self.variance / batch
-        ):
+        if not torch.allclose(real, squares[-1][:CROSS_CHECKED], rtol=1e-2, atol=1e-4 * self.variance / batch):
             raise RuntimeError("The stored per-sample gradients disagree with a real backward pass.")
         groups = torch.cat(squares).view(GROUPS, -1).mean(1).cpu().numpy()
         return Draws(groups, float(norm_sq(torch.as_tensor(total) / count)), count)

@@ -47,36 +47,24 @@ class Outcome:
     def verdict(self) -> str:
         return overall([finding.verdict for finding in self.findings])
 
-    def observe(
-        self, name: str, statement: str, holds: object, reason: str, otherwise: str = INCONCLUSIVE
-    ) -> None:
+    def observe(self, name: str, statement: str, holds: object, reason: str, otherwise: str = INCONCLUSIVE) -> None:
         """A rate that is not seen in a finite run contradicts nothing, so by default that is inconclusive."""
         self.findings.append(Finding(name, CONSISTENT if holds else otherwise, reason, statement))
 
     def slope(self, name: str, statement: str, fit: Slope | None, expected: float, tolerance: float) -> None:
         """Whether the fit's interval comes within `tolerance` of the expected slope."""
         if fit is None:
-            return self.observe(
-                name, statement, False, "There are too few points above rounding to fit a slope."
-            )
-        close = (
-            np.fmin(fit.low, fit.value) - tolerance <= expected <= np.fmax(fit.high, fit.value) + tolerance
-        )
-        self.observe(
-            name, statement, close, f"{fit.text()}, against {expected:.2f} ± {tolerance:g}.".replace("-", "−")
-        )
+            return self.observe(name, statement, False, "There are too few points above rounding to fit a slope.")
+        close = np.fmin(fit.low, fit.value) - tolerance <= expected <= np.fmax(fit.high, fit.value) + tolerance
+        self.observe(name, statement, close, f"{fit.text()}, against {expected:.2f} ± {tolerance:g}.".replace("-", "−"))
 
     def claims(self, label: str, runs: Iterable[Run], *names: str) -> None:
         """The runs' own verdicts on the named claims, where those apply."""
-        records = [
-            claim for run in runs for claim in run.summary["claims"] if claim["verdict"] != NOT_APPLICABLE
-        ]
+        records = [claim for run in runs for claim in run.summary["claims"] if claim["verdict"] != NOT_APPLICABLE]
         for name in names:
             if found := [record for record in records if record["id"] == name]:
                 verdict = overall([record["verdict"] for record in found])
-                worst = max(
-                    (r for r in found if r["verdict"] == verdict), key=lambda record: record["ratio"] or 0
-                )
+                worst = max((r for r in found if r["verdict"] == verdict), key=lambda record: record["ratio"] or 0)
                 reason = worst["reason"] + (f" The closest of {len(found)} runs." if len(found) > 1 else "")
                 self.findings.append(
                     Finding(

@@ -19,25 +19,16 @@ def run(lab: Lab, batch: int, factors: list[int]) -> Outcome:
     for label, problem in lab.strongly_convex().items():
         constants, runs = problem.constants, {}
         lr, mu = 1 / (2 * constants.expected_smoothness(1 / batch)), constants.mu or 0
-        for eta, b in dict.fromkeys(
-            [*((lr / k, batch) for k in factors), *((lr, batch * k) for k in factors)]
-        ):
-            runs[eta, b] = lab.train(
-                problem, Constant(eta), batch=b, steps=min(MOST_STEPS, math.ceil(24 / (mu * eta)))
-            )
+        for eta, b in dict.fromkeys([*((lr / k, batch) for k in factors), *((lr, batch * k) for k in factors)]):
+            runs[eta, b] = lab.train(problem, Constant(eta), batch=b, steps=min(MOST_STEPS, math.ceil(24 / (mu * eta))))
         ratios = np.array([eta / b for eta, b in runs])
         floors = np.array(
-            [
-                run.per_seed("suboptimality")[run.checkpoints >= len(run.steps) / 2].mean(0)
-                for run in runs.values()
-            ]
+            [run.per_seed("suboptimality")[run.checkpoints >= len(run.steps) / 2].mean(0) for run in runs.values()]
         )
         predicted, fit = ratios * (constants.variance_at_optimum or 0) / 4, fit_slope(ratios, floors)
 
         outcome.slope(f"floor: {label}", "ε_τ levels off near ηV(θ*)/(4b) for small η", fit, 1, 0.1)
-        outcome.claims(
-            label, runs.values(), "sc-const", "dist-const", "gower-const", "bcn-const", "exact-moments"
-        )
+        outcome.claims(label, runs.values(), "sc-const", "dist-const", "gower-const", "bcn-const", "exact-moments")
         curves = Chart(slug("noise_floor", label), f"Constant steps: {label}", STEP, "F − F*", log_x=False)
         for colour, ((eta, b), run) in enumerate(runs.items()):
             curves.lines.append(measured(run, "suboptimality", f"η = {eta:.3g}, b = {b}", colour))

@@ -51,16 +51,16 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
             "steps T",
             "Σ η‖∇F‖²",
         )
-        sums.caption = "Where this levels off, the weighted mean falls as 1/Σ η: as 1/ln T under 1/τ, and not at all for p > 1."
+        sums.caption = (
+            "Where this levels off, the weighted mean falls as 1/Σ η: as 1/ln T under 1/τ, and not at all for p > 1."
+        )
         for colour, (p, run) in enumerate(runs.items()):
             name, total = (
                 f"p = {p:g}" + (f" ({NAMES[p]})" if p in NAMES else ""),
                 run.per_seed("sum_lr_grad_norm_sq"),
             )
             norms.lines.append(measured(run, "grad_norm_sq", name, colour))
-            sums.lines.append(
-                Line(name, run.checkpoints, total.mean(1), standard_error(total), colour=colour)
-            )
+            sums.lines.append(Line(name, run.checkpoints, total.mean(1), standard_error(total), colour=colour))
             if c := next(claim for claim in check(run) if claim.id == "grad-bound").comparison:
                 means.lines += [
                     Line(name, c.steps, c.mean, c.error, colour=colour),
@@ -71,7 +71,8 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
         fits = {p: facts.slope(run, "grad_norm_sq") for p, run in runs.items()}
         for p in (p for p in runs if p > 1):
             first, last = runs[p].steps["grad_norm_sq"].iat[0], runs[p].final("grad_norm_sq")[0]
-            reason = f"‖∇F‖² goes from {first:.3g} to {last:.3g}, against {runs[0].final('grad_norm_sq')[0]:.3g} with a constant step."
+            constant = runs[0].final("grad_norm_sq")[0]
+            reason = f"‖∇F‖² goes from {first:.3g} to {last:.3g}, against {constant:.3g} with a constant step."
             stalls = (fit := fits[p]) and abs(fit.value) < 0.1
             outcome.observe(
                 f"p = {p:g} stalls: {label}", "For p > 1, Σ η is finite and SGD stops short", stalls, reason

@@ -11,21 +11,14 @@ from sgdstudy.schedules import Constant
 from sgdstudy.training.study import Study
 
 
-def tuned(
-    lab: Lab, problem: Problem, name: str, grid: list[float], samples: int, **settings: int
-) -> tuple[Run, bool]:
+def tuned(lab: Lab, problem: Problem, name: str, grid: list[float], samples: int, **settings: int) -> tuple[Run, bool]:
     """The run that ends lowest among multiples of the automatic step, and whether it lies on the grid's edge."""
-    study = Study(
-        problem, optimizer=name, batch=settings["batch"], steps=max(1, samples // settings["batch"])
-    )
+    study = Study(problem, optimizer=name, batch=settings["batch"], steps=max(1, samples // settings["batch"]))
     steps = max(
         1,
         int(np.searchsorted(study.optimizer.samples(study.plan.batch, problem.n).cumsum(), samples, "right")),
     )
-    runs = [
-        lab.train(problem, Constant(k * study.schedule.lr), optimizer=name, steps=steps, **settings)
-        for k in grid
-    ]
+    runs = [lab.train(problem, Constant(k * study.schedule.lr), optimizer=name, steps=steps, **settings) for k in grid]
 
     def score(run: Run) -> tuple[float, float]:
         """Runs that reach rounding are ranked by how soon."""
@@ -52,9 +45,7 @@ def judge_svrg(outcome: Outcome, label: str, svrg: Run, sgd: Run) -> None:
     if svrg.constants["mu"] and len(rows) > 2:
         passes, decades = rows["samples"] / svrg.summary["data"]["n"], np.log10(rows["suboptimality"])
         rate, fit = -np.polyfit(passes, decades, 1)[0], np.corrcoef(passes, decades)[0, 1] ** 2
-        reason = (
-            f"The gap falls tenfold every {1 / rate:.1f} passes over the data, on a line with R² = {fit:.3f}."
-        )
+        reason = f"The gap falls tenfold every {1 / rate:.1f} passes over the data, on a line with R² = {fit:.3f}."
         outcome.observe(
             f"SVRG's rate: {label}",
             "With a constant step, SVRG converges linearly",
@@ -69,8 +60,7 @@ def run(lab: Lab, optimizers: list[str], grid: list[float], passes: int, batch: 
     outcome = Outcome()
     for label, problem in lab.problems.items():
         best = {
-            name: tuned(lab, problem, name, grid, passes * problem.n, batch=batch, seeds=seeds)
-            for name in optimizers
+            name: tuned(lab, problem, name, grid, passes * problem.n, batch=batch, seeds=seeds) for name in optimizers
         }
         outcome.numbers[label] = {
             name: {

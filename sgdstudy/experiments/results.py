@@ -29,14 +29,11 @@ def write_results(folder: Path, results: dict[str, Result], command: str) -> Non
     records, sections, verdicts = {}, [], []
     for name, (outcome, summary, method, own_command, seconds) in results.items():
         checks = [
-            {key: getattr(each, key) for key in ("name", "verdict", "reason", "ratio")}
-            for each in outcome.findings
+            {key: getattr(each, key) for key in ("name", "verdict", "reason", "ratio")} for each in outcome.findings
         ]
         records[name] = {"verdict": outcome.verdict, **outcome.numbers, "checks": checks, "seconds": seconds}
         findings = [replace(each, link=name) for each in outcome.findings]
-        sections.append(
-            Section(name, f"{summary} {method}", outcome.charts, findings, command=own_command, name=name)
-        )
+        sections.append(Section(name, f"{summary} {method}", outcome.charts, findings, command=own_command, name=name))
         verdicts += (
             findings
             if len(results) == 1
@@ -44,7 +41,5 @@ def write_results(folder: Path, results: dict[str, Result], command: str) -> Non
         )
     write_json(folder / "results.json", records)
     board = TensorBoard(folder / TENSORBOARD)
-    for name, png in write_page(
-        folder, "SGD beside its theory", sections, findings=verdicts, command=command
-    ).items():
+    for name, png in write_page(folder, "SGD beside its theory", sections, findings=verdicts, command=command).items():
         board.log_image(name, png)

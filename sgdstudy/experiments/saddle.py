@@ -23,9 +23,7 @@ def run(lab: Lab, lr: float, noise: float, steps: int, seeds: int) -> Outcome:
         "stationary", "A small gradient need not mean a local minimum", gap > 1.99 and gradient < 1e-2, reason
     )
 
-    predicted = (
-        lr * noise * np.expm1(np.minimum(2 * tau * np.log1p(lr), 700)) / (2 + lr)
-    )  # The curvature is h = 1.
+    predicted = lr * noise * np.expm1(np.minimum(2 * tau * np.log1p(lr), 700)) / (2 + lr)  # The curvature is h = 1.
     near = (tau > 0) & (predicted < 1e-2)
     mean, error = (free.steps[name].to_numpy()[near] for name in ("distance_sq", "distance_sq_sem"))
     off = float(np.max(abs(mean - predicted[near]) / (error + 1e-6 * mean), initial=0))

@@ -32,19 +32,12 @@ def run(lab: Lab, steps: int) -> Outcome:
         floor, floor_error = runs["constant"].final("suboptimality")
         for name in ("halve the step", "double the batch"):
             gap, error = runs[name].final("suboptimality")
-            reason = f"It ends at a gap of {max(gap, runs[name].smallest_gap):.2g} or less, and the constant step at {floor:.2g}."
+            reason = f"It ends at a gap of {gap:.2g}, and the constant step at {floor:.2g}."
             holds = gap + 2 * error < floor - 2 * floor_error
-            outcome.observe(
-                f"{name}: {label}", "Stages go below the floor of the constant step", holds, reason
-            )
+            outcome.observe(f"{name}: {label}", "Stages go below the floor of the constant step", holds, reason)
         for x, (word, axis) in AXES.items():
-            lines = [
-                measured(run, "suboptimality", name, colour, x)
-                for colour, (name, run) in enumerate(runs.items())
-            ]
-            outcome.charts.append(
-                Chart(slug("staged", word, label), f"By {word}: {label}", axis, "F − F*", lines)
-            )
+            lines = [measured(run, "suboptimality", name, colour, x) for colour, (name, run) in enumerate(runs.items())]
+            outcome.charts.append(Chart(slug("staged", word, label), f"By {word}: {label}", axis, "F − F*", lines))
         outcome.numbers[label] = {
             name: {"final": run.final("suboptimality")[0], "samples": run.steps["samples"].iat[-1]}
             for name, run in runs.items()

@@ -26,16 +26,11 @@ def run(lab: Lab, rates: list[float], steps: int) -> Outcome:
         for chart in charts(offset, check(offset)):
             if chart.name in METRICS:
                 statement = f"With η = β/(γ+τ) and μβ > 1, {METRICS[chart.name]} falls as 1/τ"
-                outcome.slope(
-                    f"offset, {chart.name}: {label}", statement, facts.slope(offset, chart.name), -1, 0.1
-                )
+                outcome.slope(f"offset, {chart.name}: {label}", statement, facts.slope(offset, chart.name), -1, 0.1)
                 chart.name, chart.title = slug("offset", chart.name, label), f"β/(γ+τ): {label}"
                 outcome.charts.append(chart)
 
-        runs = {
-            rate: lab.train(problem, Inverse(rate / (2 * mu)), steps=steps, exact_curve=True)
-            for rate in rates
-        }
+        runs = {rate: lab.train(problem, Inverse(rate / (2 * mu)), steps=steps, exact_curve=True) for rate in rates}
         outcome.claims(label, runs.values(), "sc-slow", "exact-moments")
         outcome.numbers[label] = {
             "offset": offset.summary["slopes"],
@@ -56,9 +51,7 @@ def run(lab: Lab, rates: list[float], steps: int) -> Outcome:
                 if f"expected_{metric}" in run.steps and len(late) > 1:  # What the slope is in this window.
                     limit = float(log_slope(late + 1, run.steps[f"expected_{metric}"].to_numpy()[late]))
                     statement += "; here it is compared with the exact curve's"
-                outcome.slope(
-                    f"2cμ = {rate:g}, {metric}: {label}", statement, facts.slope(run, metric), limit, 0.1
-                )
+                outcome.slope(f"2cμ = {rate:g}, {metric}: {label}", statement, facts.slope(run, metric), limit, 0.1)
                 if rate != 1 and len(late) > 1:
                     chart.lines.append(
                         guide(

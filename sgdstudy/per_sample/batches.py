@@ -10,9 +10,7 @@ from torch import Tensor
 from sgdstudy.per_sample.calls import NotExact
 
 
-def map_tensors(
-    function: Callable[[Tensor], Any], batch: Any, rows: Sequence[int] = (), size: int = 0
-) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], batch: Any, rows: Sequence[int] = (), size: int = 0) -> Any:
     """Apply `function` to each tensor, and take `rows` from each list of `size` strings or numbers."""
 
     def visit(part: Any) -> Any:

@@ -35,8 +35,9 @@ class SparseFeatures:
     def __init__(self, X: scipy.sparse.csr_array, device: torch.device, dtype: torch.dtype) -> None:
         def csr(matrix: Any) -> Tensor:
             with warnings.catch_warnings(action="ignore"):  # PyTorch calls its CSR tensors a beta.
-                parts = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64), matrix.data
-                return torch.sparse_csr_tensor(*map(torch.as_tensor, parts), matrix.shape).to(device, dtype)
+                starts, columns = (torch.tensor(part, dtype=torch.int64) for part in (matrix.indptr, matrix.indices))
+                values = torch.tensor(matrix.data, dtype=dtype)
+                return torch.sparse_csr_tensor(starts, columns, values, matrix.shape).to(device)
 
         self.X, self.transposed = csr(X), csr(X.T.tocsr())
         self.widest = int(np.diff(X.indptr).max())

@@ -148,9 +148,7 @@ class Network(Problem):
 
     def load_tensors(self) -> None:
         arrays = self.X, self.y, *(self.heldout_data or ())
-        self.inputs, self.targets, *self.heldout_tensors = (
-            as_tensor(a, self.dtype).to(self.device) for a in arrays
-        )
+        self.inputs, self.targets, *self.heldout_tensors = (as_tensor(a, self.dtype).to(self.device) for a in arrays)
         # The working copy's trainable parameters are views of `weights`.
         self.weights, originals = self.initial().clone(), trainable(self.module)
         parts = self.weights.split([parameter.numel() for parameter in originals])
@@ -158,9 +156,7 @@ class Network(Problem):
         moved: dict[int, Any] = {id(p): own for p, own in zip(originals, self.parameters, strict=True)}
         for fixed in (*self.module.parameters(), *self.module.buffers()):
             if id(fixed) not in moved:
-                value = fixed.detach().to(
-                    self.device, self.dtype if fixed.is_floating_point() else None, copy=True
-                )
+                value = fixed.detach().to(self.device, self.dtype if fixed.is_floating_point() else None, copy=True)
                 moved[id(fixed)] = nn.Parameter(value, False) if isinstance(fixed, nn.Parameter) else value
         self.working = copy.deepcopy(self.module, moved)
         self.meter = SampleNorms(self.working)

@@ -95,9 +95,7 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
     x, y = x[at], y[at]
     colour = COLOURS[line.colour % len(COLOURS)] if isinstance(line.colour, int) else line.colour
     reach = (
-        np.zeros(len(y))
-        if line.error is None
-        else 2 * np.nan_to_num(np.asarray(line.error, dtype=float)[at], posinf=0)
+        np.zeros(len(y)) if line.error is None else 2 * np.nan_to_num(np.asarray(line.error, dtype=float)[at], posinf=0)
     )
     low = np.maximum(y - reach, y / 10) if chart.log_y else y - reach
     style: dict[str, Any] = {"color": colour, "label": line.label}
@@ -108,9 +106,7 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
         axes.plot(x, y, linewidth=1.4, **style)
         axes.fill_between(x, low, y + reach, color=colour, alpha=0.2, linewidth=0)
     else:
-        axes.plot(
-            x, y, linewidth=1.2, dashes=dash if line.kind == "theory" else (1, 1.5), zorder=2.5, **style
-        )
+        axes.plot(x, y, linewidth=1.2, dashes=dash if line.kind == "theory" else (1, 1.5), zorder=2.5, **style)
 
 
 def draw(chart: Chart) -> Figure:
@@ -130,9 +126,7 @@ def draw(chart: Chart) -> Figure:
             axis.set_label_text(label)
             if log and axes.lines:
                 low, high = axis.get_view_interval()
-                subs = (
-                    (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else np.arange(1.0, 10)
-                )
+                subs = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else np.arange(1.0, 10)
                 axis.set_major_locator(LogLocator(subs=subs, numticks=8) if high > 2 * low else AutoLocator())
                 axis.set_major_formatter(
                     FuncFormatter(partial(tick_label, plain=high < 2 * low or 1e-3 < low < high < 1e4))
@@ -140,15 +134,10 @@ def draw(chart: Chart) -> Figure:
                 axis.set_minor_locator(NullLocator())
         axes.grid(color="#e4e4e4", linewidth=0.6)
         axes.set_axisbelow(True)
-        figure.text(0.095, 0.945, chart.title[:95], fontweight="bold")
-        named = [
-            line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")
-        ]
+        axes.set_title(chart.title[:80], x=0, y=1.02, ha="left", fontsize=9, fontweight="bold")
+        named = [line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")]
         if named:
-            named = [
-                named[i]
-                for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))
-            ]
+            named = [named[i] for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))]
             labels = [textwrap.fill(str(line.get_label()), 28, max_lines=3) for line in named]
             axes.legend(named, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8)
     return figure

@@ -50,9 +50,7 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
 
 def curves(found: list[Pool], keys: list[str]) -> list[Section]:
     """The key with the most values gets the colours, and the others get panels."""
-    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[
-        : 1 if len(found) > 6 else None
-    ]
+    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[: 1 if len(found) > 6 else None]
     panels = list(grouped(found, [key for key in keys if key not in coloured]).items())
     sections = []
     for i, (label, members) in enumerate(panels[:MOST_PANELS]):
@@ -77,9 +75,7 @@ def curves(found: list[Pool], keys: list[str]) -> list[Section]:
 
 def points(label: str, members: list[Pool], samples: list[np.ndarray], shade: int | str) -> Line:
     errors = [float(standard_error(each)) for each in samples]
-    return Line(
-        label, [each.batch for each in members], [each.mean() for each in samples], errors, "points", shade
-    )
+    return Line(label, [each.batch for each in members], [each.mean() for each in samples], errors, "points", shade)
 
 
 def by_batch(found: list[Pool], keys: list[str]) -> dict[str, list[Pool]]:
@@ -91,14 +87,11 @@ def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
     groups = by_batch([each for each in found if len(each.variance_ratios) > 1 and each.factor > 0], keys)
     if not groups:
         return []
-    chart = Chart(
-        "batch_variance", "Batch variance over one-sample variance", "batch size b", "measured ‖g − ∇F‖² / V"
-    )
-    slopes, predicted, agree = [], {}, True
+    chart = Chart("batch_variance", "Batch variance over one-sample variance", "batch size b", "measured ‖g − ∇F‖² / V")
+    slopes, agree = [], True
+    predicted: dict[str, dict[float, float]] = {}
     for i, (label, members) in enumerate(groups.items()):
-        line = points(
-            label or "measured", members, [each.variance_ratios for each in members], colour(i, len(groups))
-        )
+        line = points(label or "measured", members, [each.variance_ratios for each in members], colour(i, len(groups)))
         chart.lines.append(line)
         slopes.append(float(log_slope(np.array(line.x), np.array(line.y))))
         for each, mean, error in zip(members, line.y, line.error, strict=True):
@@ -107,13 +100,9 @@ def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
     for sampling, factors in predicted.items():
         label = "1/b" if sampling == "iid" else "(n−b)/(b(n−1))"
         chart.lines.insert(
-            0, Line(label, *zip(*sorted(factors.items()), strict=True), kind="theory", colour=6)
+            0, Line(label, sorted(factors), [factors[b] for b in sorted(factors)], kind="theory", colour=6)
         )
-    spread = (
-        f" (from {min(slopes):.3f} to {max(slopes):.3f} over {len(slopes)} settings)"
-        if len(slopes) > 1
-        else ""
-    )
+    spread = f" (from {min(slopes):.3f} to {max(slopes):.3f} over {len(slopes)} settings)" if len(slopes) > 1 else ""
     chart.caption = f"Fitted slope {np.mean(slopes):.3f}{spread}.".replace("-", "−")
     reason = chart.caption + (
         " Every point is within five standard errors of φ."
@@ -143,15 +132,11 @@ def floors(found: list[Pool], keys: list[str]) -> list[Section]:
     chart = Chart("floor_per_lr", "Noise floor over step size", "batch size b", "floor / lr")
     for i, (label, members) in enumerate(groups.items()):
         chart.lines.append(
-            points(
-                label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups))
-            )
+            points(label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups)))
         )
     first = chart.lines[0]
-    chart.caption = (
-        f"Fitted slope {log_slope(np.array(first.x), np.array(first.y)):.2f} ({first.label}).".replace(
-            " -", " −"
-        )
+    chart.caption = f"Fitted slope {log_slope(np.array(first.x), np.array(first.y)):.2f} ({first.label}).".replace(
+        " -", " −"
     )
     chart.lines.append(guide(first.x, first.y, -1, below=1))
     return [Section("Noise floors", text, [chart], name="floors")]

@@ -27,9 +27,7 @@ def expected(run: Run, metric: str, label: str = "exact expectation", colour: in
     if (name := f"expected_{metric}") not in run.steps:
         return []
     values = run.steps[name]
-    return [
-        Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)
-    ]
+    return [Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)]
 
 
 def reference_slope(run: Run) -> float | None:
@@ -84,7 +82,9 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
         Chart("heldout_loss", "Training and held-out loss", STEP, "loss", [
             measured(run, "heldout_loss", "held-out, without the penalty", 1), measured(run, "loss", "training"),
         ]),
-        Chart("heldout_accuracy", "Held-out accuracy", STEP, "accuracy", [measured(run, "heldout_accuracy")], log_y=False),
+        Chart("heldout_accuracy", "Held-out accuracy", STEP, "accuracy", [
+            measured(run, "heldout_accuracy"),
+        ], log_y=False),
     ]  # fmt: skip
     by_name = {chart.name: chart for chart in found if np.isfinite(chart.lines[0].y[1:]).any()}
     for claim in claims:

@@ -60,9 +60,7 @@ def write_page(folder: Path, title: str, sections: list[Section], **parts: Any) 
         figure = draw(chart)
         images[chart.name] = encode(figure, "png")
         write_atomically(folder / FIGURES / f"{chart.name}.pdf", encode(figure, "pdf"))
-    templates = Environment(
-        loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined
-    )
+    templates = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {
         "mathematics": mathematics,
         "embedded": lambda name: base64.b64encode(images[name]).decode(),

@@ -19,19 +19,13 @@ OTHERS = "single-steps"
 def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, bytes]:
     """Returns the figures as PNG, by name."""
     if run.folder is None or len(run.steps) < 1:
-        raise InputError(
-            f"The run in {run.folder} has saved no rows yet. Let it run further, then try again."
-        )
+        raise InputError(f"The run in {run.folder} has saved no rows yet. Let it run further, then try again.")
     claims = claims or check(run)
-    sections = {
-        chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)
-    }
+    sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)}
     sections[OTHERS] = Section("Single steps, the schedule and hitting times", name=OTHERS)
     findings = []
     for claim in sorted(claims, key=lambda claim: claim.verdict != VIOLATED):
-        findings.append(
-            Finding(claim.id, claim.verdict, claim.reason, claim.statement, claim.assumes, claim.ratio)
-        )
+        findings.append(Finding(claim.id, claim.verdict, claim.reason, claim.statement, claim.assumes, claim.ratio))
         if claim.verdict != NOT_APPLICABLE:
             section = sections.get(chart_name(claim) or OTHERS, sections[OTHERS])
             findings[-1].link = section.name
@@ -57,13 +51,7 @@ def write_sweep_report(sweep: Sweep) -> None:
     findings = []
     if verdicts:
         tally = ", ".join(f"{len(found):,} {verdict}" for verdict, found in sorted(verdicts.items()))
-        verdict = (
-            VIOLATED
-            if VIOLATED in verdicts
-            else CONSISTENT
-            if CONSISTENT in verdicts
-            else overall([*verdicts])
-        )
+        verdict = VIOLATED if VIOLATED in verdicts else CONSISTENT if CONSISTENT in verdicts else overall([*verdicts])
         findings = [Finding("each run's claims", verdict, f"{tally}. runs.csv has them by run.", link="runs")]
     sections = sweep_sections(sweep)
     alerts = [f"{name} failed: {message}" for name, message in sweep.failures.items()]

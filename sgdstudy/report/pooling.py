@@ -48,15 +48,11 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
     status = next(each for each in ("diverged", "finished", "interrupted") if each in statuses)
     runs = [run for run in runs if status == "interrupted" or run.status != "interrupted"]
     first, count = runs[0], min(len(run.checkpoints) for run in runs)
-    steps = np.array(
-        sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int
-    )
+    steps = np.array(sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int)
     gaps = np.hstack([run.per_seed("suboptimality")[np.searchsorted(run.checkpoints, steps)] for run in runs])
     lr, batch = (first.steps[name].dropna().to_numpy() for name in ("lr", "batch"))
     fixed = first.config["batch"] != "full" and np.ptp(batch) == 0
-    ratios = np.concatenate(
-        [(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs]
-    )
+    ratios = np.concatenate([(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs])
     at_floor = np.ptp(lr) == 0 and all(
         run.summary.get("facts", {}).get("phase", {}).get("value") == "floor" for run in runs
     )

@@ -45,20 +45,14 @@ def data_name(source: dict[str, Any]) -> str:
 
 def headline(run: Run) -> str:
     config, last = run.config, len(run.steps) - 1
-    ending = (
-        f"in {run.summary['timing']['seconds']:.1f} s"
-        if run.status == "finished"
-        else f"at step {max(last, 0):,}"
-    )
+    ending = f"in {run.summary['timing']['seconds']:.1f} s" if run.status == "finished" else f"at step {max(last, 0):,}"
     size = f"{counted(config['seeds'], 'seed')} × {counted(config['steps'], 'step')}"
     return f"{config['problem']['name']} on {data_name(config['data'])}, {size}: {run.status} {ending}"
 
 
 def setting(run: Run) -> Rows:
     summary, config, constants = run.summary, run.config, run.constants
-    known = [
-        f"{symbol} = {constants[name]:.4g}" for name, symbol in SYMBOLS.items() if constants[name] is not None
-    ]
+    known = [f"{symbol} = {constants[name]:.4g}" for name, symbol in SYMBOLS.items() if constants[name] is not None]
     if summary["problem"]["convex"]:
         known.append(f"F* = {constants['f_star']:.10g} ± {constants['f_star_error']:.0e}")
     else:
@@ -73,9 +67,7 @@ def setting(run: Run) -> Rows:
     return [
         (
             "Data",
-            " ".join(
-                [f"n = {summary['data']['n']:,}, d = {summary['data']['d']:,}.", *summary["data"]["notes"]]
-            ),
+            " ".join([f"n = {summary['data']['n']:,}, d = {summary['data']['d']:,}.", *summary["data"]["notes"]]),
         ),
         ("Constants", ", ".join(known)),
         ("Step size", summary["formula"]),

@@ -93,9 +93,7 @@ def claim(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise Busy(
-                f"Another process is writing {folder}. Wait for it to end, or choose another folder."
-            ) from None
+            raise Busy(f"Another process is writing {folder}. Wait for it to end, or choose another folder.") from None
     try:
         for leftover in folder.glob(".*.part"):
             leftover.unlink()
@@ -137,8 +135,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / SUMMARY} cannot be read ({error}). Give the folder of a run.") from error
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. "
-            "Upgrade it."
+            f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. Upgrade it."
         )
     return summary
 
@@ -149,9 +146,7 @@ def read_table(folder: Path, name: str, columns: list[str] | None = None) -> pd.
         with open(path, "rb") as file, pq.ParquetFile(file, page_checksum_verification=True) as table:
             return table.read(columns, use_threads=False).to_pandas(use_threads=False)
     except (OSError, ValueError, ArrowException) as error:
-        raise InputError(
-            f"{path} cannot be read ({error}). Restore it, or run again in a new folder."
-        ) from error
+        raise InputError(f"{path} cannot be read ({error}). Restore it, or run again in a new folder.") from error
 
 
 def load_run(folder: Path) -> Run:

@@ -85,9 +85,7 @@ class Record:
             mean, error = mean_and_error(values)
             reduced["mean", name], reduced["mean", f"{name}_sem"] = Series(steps, mean), Series(steps, error)
             at = here[here <= steps[-1]] if len(steps) else steps
-            reduced["seeds", name] = Series(
-                at, values.index_select(0, beside(np.searchsorted(steps, at), values))
-            )
+            reduced["seeds", name] = Series(at, values.index_select(0, beside(np.searchsorted(steps, at), values)))
 
         # Each running sum's increase up to each checkpoint in turn, and then to the end of the block.
         edges = [0, *(here - self.rows).tolist(), len(readings.steps)]
@@ -96,9 +94,7 @@ class Record:
                 names = [name for name, (summed, _) in RUNNING_SUMS.items() if summed == metric]
                 weights = beside(np.stack([readings.lr ** RUNNING_SUMS[name][1] for name in names]), best)
                 parts = torch.stack([weights[:, a:b] @ best[a:b] for a, b in pairwise(edges)], 1)
-                reduced |= {
-                    ("sums", name): Series(here, part) for name, part in zip(names, parts, strict=True)
-                }
+                reduced |= {("sums", name): Series(here, part) for name, part in zip(names, parts, strict=True)}
         return reduced
 
     def add(self, metrics: dict[str, Series], readings: Readings, stop: int) -> None:
@@ -108,8 +104,7 @@ class Record:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().numpy() if tensors else np.empty(0)
         first, last = np.searchsorted(self.checkpoints, [self.rows, stop])
         increases = {
-            name: np.full((last - first + 1, self.seeds), np.nan if len(readings.steps) else 0.0)
-            for name in self.sums
+            name: np.full((last - first + 1, self.seeds), np.nan if len(readings.steps) else 0.0) for name in self.sums
         }
         offset = 0
         for (kind, name), (steps, tensor) in reduced.items():
@@ -145,9 +140,7 @@ class Record:
         steps.insert(0, "step", np.arange(self.rows))
         done = self.checkpoints[self.checkpoints < self.rows]
         index = {"step": np.repeat(done, self.seeds), "replica": np.tile(np.arange(self.seeds), len(done))}
-        return steps, pd.DataFrame(
-            index | {name: v[: len(done)].ravel() for name, v in self.per_seed.items()}
-        )
+        return steps, pd.DataFrame(index | {name: v[: len(done)].ravel() for name, v in self.per_seed.items()})
 
     def restore(self, run: Run, rows: int, sums: dict[str, Tensor]) -> None:
         """Continue after the first `rows` rows of `run`, whose checkpoints there are this plan's."""

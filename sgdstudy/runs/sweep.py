@@ -89,9 +89,7 @@ class Sweep:
         except InputError as error:
             self.failures[name], row["status"] = str(error), "unreadable"
         if name in self.failures:
-            row |= {"error": self.failures[name]} | (
-                {"status": "crashed"} if row["status"] == "waiting" else {}
-            )
+            row |= {"error": self.failures[name]} | ({"status": "crashed"} if row["status"] == "waiting" else {})
         elif name not in self.runs:
             self.waiting.append(name)
         return row
@@ -135,9 +133,7 @@ def announce(folder: Path, choices: Choices, command: str) -> None:
 
 def differing(configs: list[dict[str, Any]]) -> list[str]:
     """For runs that no sweep made: the keys that differ, less those that may follow from the others."""
-    keys = [
-        k for k in dict.fromkeys(k for c in configs for k in c) if len({str(c.get(k)) for c in configs}) > 1
-    ]
+    keys = [k for k in dict.fromkeys(k for c in configs for k in c) if len({str(c.get(k)) for c in configs}) > 1]
     keys = [key for key in keys if "." not in key or key.split(".")[0] not in keys]
     return [key for key in keys if not key.startswith(("schedule.", "measure."))] or keys[:1]
 
@@ -158,9 +154,7 @@ def load_sweep(folder: Path) -> Sweep:
     keys = dict.fromkeys(["run", "status", *sweep.swept, *(key for row in rows for key in row)])
     columns = {key: [row.get(key) for row in rows] for key in keys}
     whole = {key for key, values in columns.items() if {type(v) for v in values} == {int, type(None)}}
-    table = pd.DataFrame(
-        {key: pd.Series(v, dtype="Int64" if key in whole else None) for key, v in columns.items()}
-    )
+    table = pd.DataFrame({key: pd.Series(v, dtype="Int64" if key in whole else None) for key, v in columns.items()})
     sweep.table = table.dropna(axis="columns", how="all")
     return sweep
 

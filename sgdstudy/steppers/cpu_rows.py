@@ -40,9 +40,7 @@ def dense_outputs(X: ndarray, W: ndarray, at: int, rows: ndarray, first: int, st
 
 
 @inlined
-def dense_pullback(
-    X: ndarray, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray
-) -> None:
+def dense_pullback(X: ndarray, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray) -> None:
     """Meanwhile the rows `ahead`, which come next, are fetched into the cache."""
     d, i = X.shape[1], first
     while i + 4 <= stop:
@@ -87,9 +85,7 @@ def sparse_outputs(data: Any, W: ndarray, at: int, rows: ndarray, first: int, st
 
 
 @inlined_in_order
-def sparse_pullback(
-    data: Any, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray
-) -> None:
+def sparse_pullback(data: Any, r: ndarray, rows: ndarray, ahead: ndarray, first: int, stop: int, G: ndarray) -> None:
     X, indptr, indices, values = data
     for i in range(u(first), u(stop)):
         coming = int64(indptr[u(ahead[i])])

@@ -54,9 +54,7 @@ def tile_sums(
 
 
 @inlined
-def update(
-    theta: ndarray, total: ndarray, at: int, G: ndarray, star: ndarray, b: int, l2: float, lr: float
-) -> Any:
+def update(theta: ndarray, total: ndarray, at: int, G: ndarray, star: ndarray, b: int, l2: float, lr: float) -> Any:
     """Step along g = G/b + l2·θ and clear G. Return ‖θ‖², ‖θ − θ*‖², ‖G/b‖² and ‖g‖² from before."""
     w_sq = distance_sq = data_sq = g_sq = splat(0.0)
     share, penalty, step = splat(1 / b), splat(l2), splat(lr)

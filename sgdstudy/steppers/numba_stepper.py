@@ -24,7 +24,7 @@ def aligned_copy(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     size = array.size * np.dtype(dtype).itemsize
     unit = HUGE_PAGE if size >= HUGE_PAGE // 8 else 64
     memory = np.empty(size + 2 * unit, np.uint8)
-    copy = memory[-memory.ctypes.data % unit :][:size].view(dtype).reshape(array.shape)
+    copy: np.ndarray = memory[-memory.ctypes.data % unit :][:size].view(dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
@@ -56,9 +56,7 @@ class Coordinates:
 
     def embed(self, theta: Tensor, outputs: int = 0) -> Tensor:
         padded = theta.new_zeros((len(theta), outputs or self.outputs, self.width))
-        padded[..., : self.d] = (theta if self.rotation is None else theta @ self.rotation).view(
-            len(theta), -1, self.d
-        )
+        padded[..., : self.d] = (theta if self.rotation is None else theta @ self.rotation).view(len(theta), -1, self.d)
         return padded.flatten(1)
 
     def restore(self, padded: Tensor) -> Tensor:
@@ -82,9 +80,7 @@ class NumbaStepper(Stepper):
         self.own: Coordinates = problem.prepared["coordinates"]
         self.theta, self.total = self.own.embed(self.theta), self.own.embed(self.total)
         gradient = torch.zeros_like(self.theta[0])
-        self.state = tuple(
-            tensor.view(-1).numpy() for tensor in (self.theta, self.total, gradient, self.keys)
-        )
+        self.state = tuple(tensor.view(-1).numpy() for tensor in (self.theta, self.total, gradient, self.keys))
         self.kept = self.theta.new_empty((3, self.most_kept, *self.theta.shape)).numpy()
 
     def longest_chunk(self, batch: int) -> int:
@@ -127,10 +123,7 @@ class NumbaStepper(Stepper):
             at_once = max(1, (64 if self.problem.sparse else 256) // own.outputs)
             tiles = [slice(first, first + at_once) for first in range(0, len(iterates), at_once)]
             out = np.hstack(
-                [
-                    cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star)
-                    for t in tiles
-                ]
+                [cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles]
             )
         return Piece(cpu_measure.EXACT, torch.from_numpy(out))
 

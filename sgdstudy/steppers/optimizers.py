@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,12 +22,16 @@ class Optimizer:
 
     def attach(self, problem: Problem, theta: Tensor) -> Self:
         attached = copy.copy(self)
-        attached.problem, attached.theta = problem, theta
+        attached.hold(problem, theta)
         attached.start()
         return attached
 
-    def start(self) -> None:
+    def hold(self, problem: Problem, theta: Tensor) -> None:
+        self.problem, self.theta = problem, theta
         self.torch_optimizers: list[torch.optim.Optimizer] = []
+
+    def start(self) -> None:
+        """Make the state."""
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         """The same rule as an ordinary optimiser."""
@@ -156,24 +160,23 @@ class PerReplica(Optimizer):
     """Any torch optimiser. Each replica has its own, over parameters of their true shapes."""
 
     factory: Callable[..., torch.optim.Optimizer]
+    described: dict[str, Any] = field(default_factory=dict)
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         """`lr` is passed only to a factory that has none of its own."""
         wanted = inspect.signature(self.factory).parameters.get("lr")
         try:
-            return self.factory(
-                parameters, **({"lr": lr} if wanted and wanted.default is wanted.empty else {})
-            )
+            return self.factory(parameters, **({"lr": lr} if wanted and wanted.default is wanted.empty else {}))
         except (TypeError, ValueError) as error:
             raise InputError(f"The optimizer could not be built: {error}. Check its arguments.") from error
 
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         """An automatic schedule starts from the optimiser's own lr."""
         trial = self.make(trainable(problem.as_module()), scales.lr)
-        resolved = copy.copy(self)
         options = {key: repr(value) for key, value in trial.defaults.items() if key != "lr"}
-        resolved.described = {"name": f"{type(trial).__module__}.{type(trial).__name__}", **options}
-        return resolved, Scales(float(trial.param_groups[0].get("lr") or scales.lr), scales.steps, headroom=1)
+        described = {"name": f"{type(trial).__module__}.{type(trial).__name__}", **options}
+        lr = float(trial.param_groups[0].get("lr") or scales.lr)
+        return replace(self, described=described), Scales(lr, scales.steps, headroom=1)
 
     def settings(self) -> dict[str, Any]:
         return self.described

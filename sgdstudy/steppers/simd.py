@@ -8,10 +8,11 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
+intrinsic: Any = extending.intrinsic  # It drops each function's first argument, which its own type hides.
 LANES = 8
 DOUBLES, INT = ir.VectorType(ir.DoubleType(), LANES), ir.IntType(32)
 
@@ -73,9 +74,7 @@ def splat(_: Any, value: Any) -> Any:
 def lane_sum(_: Any, value: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), DOUBLES])
-        function = cgutils.get_or_insert_function(
-            builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64"
-        )
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64")
         return builder.call(function, [ir.DoubleType()(-0.0), arguments[0]], fastmath=("reassoc",))
 
     return types.float64(vector), code

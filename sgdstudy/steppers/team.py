@@ -127,15 +127,11 @@ class Team:
         series, (filled, *_) = {}, self.map(fill, self.members, self.groups)
         for names, rows in filled.items():
             for name, values in zip(names, self.buffers[names][:, :rows], strict=True):
-                series[name] = Series(
-                    rows_of(name), values.repeat(1, self.copies) if self.copies > 1 else values
-                )
+                series[name] = Series(rows_of(name), values.repeat(1, self.copies) if self.copies > 1 else values)
         if (scatter := series.pop("variance_estimate", None)) and batch.max() > 1:
             # V̂ = Σ‖g_j − g‖²/(b − 1), which b = 1 does not have.
             unbiased = plan.sampler.correction * batch / np.where(batch > 1, batch - 1, np.nan)
-            series["variance_estimate"] = Series(
-                steps, scatter.values.mul_(beside(unbiased, scatter.values)[:, None])
-            )
+            series["variance_estimate"] = Series(steps, scatter.values.mul_(beside(unbiased, scatter.values)[:, None]))
         return Readings(steps, plan.lr[updates], batch, plan.factor[updates], series)
 
     def state_dict(self) -> list[Any]:

@@ -40,7 +40,7 @@ def advance(  # type: ignore[no-untyped-def]
         for first in range(0, batch, ROWS):
             j = first + tl.arange(0, ROWS)
             live = j < batch
-            if IID:
+            if IID:  # noqa: SIM108  Only the branch that is taken is compiled.
                 row = uniform(key, size * t + position + j, n)
             else:
                 row = tl.load(drawn + cell * batch + j, live, other=0)
@@ -66,9 +66,7 @@ def advance(  # type: ignore[no-untyped-def]
         tl.store(estimates + cell, tl.sum(value) / batch + l2 / 2 * tl.sum(w * w))
         tl.store(estimates + plane + cell, tl.sum(g * g))
         tl.store(estimates + 2 * plane + cell, tl.sum(second) / batch)
-        tl.store(
-            estimates + 4 * plane + cell, tl.sum(gap) / batch + l2 / 2 * tl.sum((w - w_star) * (w - w_star))
-        )
+        tl.store(estimates + 4 * plane + cell, tl.sum(gap) / batch + l2 / 2 * tl.sum((w - w_star) * (w - w_star)))
         tl.store(estimates + 3 * plane + cell, tl.sum(data * data))
         kept, checkpoint = tl.load(slots + 2 * t), tl.load(slots + 2 * t + 1)
         tl.store(iterates + kept * replicas * d + own, w, inside & (kept >= 0))

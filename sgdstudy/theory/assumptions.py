@@ -38,9 +38,7 @@ def stays_bounded(label: str) -> Assumption:
 
 
 def power_between(label: str, low: float, high: float) -> Assumption:
-    return Assumption(
-        label, lambda e: e.power is not None and low <= e.power <= high, f"The schedule is not {label}."
-    )
+    return Assumption(label, lambda e: e.power is not None and low <= e.power <= high, f"The schedule is not {label}.")
 
 
 PLAIN_SGD = Assumption(
@@ -51,11 +49,7 @@ PLAIN_SGD = Assumption(
     ),
     lambda e: (
         "It is about plain SGD, and the run uses "
-        + (
-            e.config["optimizer"]["name"]
-            if e.config["optimizer"]["name"] != "sgd"
-            else "clipping or another precision"
-        )
+        + (e.config["optimizer"]["name"] if e.config["optimizer"]["name"] != "sgd" else "clipping or another precision")
         + "."
     ),
 )

@@ -35,13 +35,9 @@ class Bound:
 
 GAP = Quantity("suboptimality", lambda e: e.seeds("suboptimality"), "suboptimality")
 DISTANCE = Quantity("squared distance to θ*", lambda e: e.seeds("distance_sq"), "distance_sq")
-MEAN_GRADIENT = Quantity(
-    "step-weighted mean of ‖∇F‖²", lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None]
-)
+MEAN_GRADIENT = Quantity("step-weighted mean of ‖∇F‖²", lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None])
 MEAN_GAP = Quantity("mean suboptimality so far", lambda e: e.seeds("sum_suboptimality") / e.t[:, None])
-WEIGHTED_GAP = Quantity(
-    "step-weighted mean suboptimality", lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None]
-)
+WEIGHTED_GAP = Quantity("step-weighted mean suboptimality", lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None])
 LATER_GAP = Quantity(
     "mean suboptimality from step 1",
     lambda e: (e.seeds("sum_suboptimality") - e.eps_0 + e.seeds("suboptimality")) / e.t[:, None],
@@ -99,9 +95,7 @@ def follows_switch(e: Evidence) -> bool:
     if e.config["schedule"]["name"] != "custom" or switch(e) >= e.T:
         return False
     k = np.arange(len(e.eta))
-    return np.allclose(
-        e.eta, np.where(k <= switch(e), 1 / (2 * e.L_b), (2 * k + 1) / (e.mu * (k + 1.0) ** 2))
-    )
+    return np.allclose(e.eta, np.where(k <= switch(e), 1 / (2 * e.L_b), (2 * k + 1) / (e.mu * (k + 1.0) ** 2)))
 
 
 def gower_switch(e: Evidence) -> np.ndarray:
@@ -119,6 +113,7 @@ ONE_OVER_L = step_at_most("1/L", lambda e: 1 / e.L)
 IN_STAGES = Assumption(
     "stages", lambda e: e.config["schedule"]["name"].startswith("staged"), "The schedule has no stages."
 )
+FULL_BATCH = Assumption("gradient descent", lambda e: e.deterministic, "The batches are noisy.")
 SWITCHES = Assumption("Gower's switching steps", follows_switch, "The schedule is not Gower's switching one.")
 
 # fmt: off
@@ -139,18 +134,20 @@ BOUNDS = (
           lambda e: 2 * e.eps_0 + e.L * e.sigma2 * e.S2),
 
     Bound("zero-noise", "ε_{τ+1} ≤ (1 − μη_τ) ε_τ", GAP,
-          (Assumption("gradient descent", lambda e: e.deterministic, "The batches are noisy."), *a.STRONGLY, ONE_OVER_L),
+          (FULL_BATCH, *a.STRONGLY, ONE_OVER_L),
           lambda e: iterate(e.eps_0, 1 - e.mu * e.eta, 0 * e.eta)[e.t]),
     Bound("sc-const", "ε_τ ≤ B + (1 − 2μη)^τ (ε_0 − B), with B = LG²η/(4μ)", GAP, (a.CONSTANT, *SC_G, a.CONTRACTS),
           lambda e: to_floor(e, e.eps_0, 2 * e.mu * e.c, e.L * e.G2 * e.c / (4 * e.mu))),
-    Bound("sc-decay", "ε_T ≤ P_0 ε_0 + (LG²/2) Σ η_k² P_{k+1}, with P_k = Π_{j≥k} (1 − 2μη_j)", GAP, (*SC_G, a.CONTRACTS),
+    Bound("sc-decay", "ε_T ≤ P_0 ε_0 + (LG²/2) Σ η_k² P_{k+1}, with P_k = Π_{j≥k} (1 − 2μη_j)", GAP,
+          (*SC_G, a.CONTRACTS),
           lambda e: iterate(e.eps_0, 1 - 2 * e.mu * e.eta, e.L * e.G2 * e.eta**2 / 2)[e.t]),
     Bound("sc-inv", "ε_τ ≤ max{LG²β²/(2(2μβ − 1)), γε_0} / (γ + τ)", GAP,
           (a.OFFSET, *SC_G, rate_above("2μβ", 2), a.CONTRACTS),
           lambda e: harmonic(e, e.eps_0, e.L * e.G2 * e.beta**2 / (2 * (2 * e.mu * e.beta - 1)))),
-    Bound("sc-slow", "ε_τ ≤ (ε_0 + 2^a A(2 − a)/(1 − a)) / (τ+1)^a, or A(1 + ln τ)/τ at a = 1, with a = 2cμ and A = LG²c²/2",
-          GAP, (a.HARMONIC, *SC_G, a.CONTRACTS), slow_harmonic),
-    Bound("bcn-const", "ε_τ ≤ B + (1 − μη)^τ (ε_0 − B), with B = ηLσ²/(2μ)", GAP, (a.CONSTANT, *a.STRONGLY, a.V, ONE_OVER_L),
+    Bound("sc-slow", "ε_τ ≤ (ε_0 + 2^a A(2 − a)/(1 − a)) / (τ+1)^a, or A(1 + ln τ)/τ at a = 1, "
+          "with a = 2cμ and A = LG²c²/2", GAP, (a.HARMONIC, *SC_G, a.CONTRACTS), slow_harmonic),
+    Bound("bcn-const", "ε_τ ≤ B + (1 − μη)^τ (ε_0 − B), with B = ηLσ²/(2μ)", GAP,
+          (a.CONSTANT, *a.STRONGLY, a.V, ONE_OVER_L),
           lambda e: to_floor(e, e.eps_0, e.mu * e.c, e.c * e.L * e.sigma2 / (2 * e.mu))),
     Bound("bcn-inv", "ε_τ ≤ max{β²Lσ²/(2(μβ − 1)), γε_0} / (γ + τ)", GAP,
           (a.OFFSET, *a.STRONGLY, a.V, rate_above("μβ", 1), ONE_OVER_L),
@@ -169,7 +166,8 @@ BOUNDS = (
           (a.CONSTANT, *a.CVX, a.V, step_at_most("1/L", lambda e: 1 / e.L, strict=True)),
           lambda e: e.d_0 / (2 * e.c * e.t) + e.c * e.sigma2 / (2 * (1 - e.c * e.L))),
 
-    Bound("dist-const", "d_τ ≤ B + (1 − 2μη)^τ (d_0 − B), with B = G²η/(2μ)", DISTANCE, (a.CONSTANT, *SC_G, a.CONTRACTS),
+    Bound("dist-const", "d_τ ≤ B + (1 − 2μη)^τ (d_0 − B), with B = G²η/(2μ)", DISTANCE,
+          (a.CONSTANT, *SC_G, a.CONTRACTS),
           lambda e: to_floor(e, e.d_0, 2 * e.mu * e.c, e.G2 * e.c / (2 * e.mu))),
     Bound("dist-inv", "d_τ ≤ max{G²β²/(2μβ − 1), γd_0} / (γ + τ)", DISTANCE,
           (a.OFFSET, *SC_G, rate_above("2μβ", 2), a.CONTRACTS),

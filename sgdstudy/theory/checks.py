@@ -41,11 +41,7 @@ def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.n
     if abs(claim.ratio - 1) <= margin:
         return claim.decide(CONSISTENT if margin < 1 else INCONCLUSIVE, found)
     covered = e.batch[at].sum() * e.config["seeds"] >= COVERAGE * e.n
-    return (
-        claim.decide(VIOLATED, found)
-        if covered
-        else claim.decide(INCONCLUSIVE, f"{found} Too few rows were drawn.")
-    )
+    return claim.decide(VIOLATED, found) if covered else claim.decide(INCONCLUSIVE, f"{found} Too few rows were drawn.")
 
 
 def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: Evidence) -> Claim:
@@ -55,7 +51,7 @@ def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: E
     if claim.reason or not curves:
         claim.reason = claim.reason or sources[0].reason
         return claim
-    middle = min(np.searchsorted(e.t, e.T / 2), len(e.t) - 1)
+    middle = min(int(np.searchsorted(e.t, e.T / 2)), len(e.t) - 1)
     level, guaranteed, source = min(
         (c.theory[middle], int(e.t[np.argmax(c.theory <= c.theory[middle])]), s.id)
         for s in curves
@@ -66,13 +62,9 @@ def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: E
     claim.numbers |= {"level": level, "hitting_time": hit, "guaranteed_by": guaranteed}
     if hit is None or hit > guaranteed:
         late = "is censored: the run ends first" if hit is None else f"is first seen at step {hit:,}"
-        return claim.decide(
-            INCONCLUSIVE, f"The level {level:.3g} {late}. {source} promises it by step {guaranteed:,}."
-        )
+        return claim.decide(INCONCLUSIVE, f"The level {level:.3g} {late}. {source} promises it by step {guaranteed:,}.")
     claim.ratio = hit / guaranteed
-    return claim.decide(
-        CONSISTENT, f"It reaches {level:.3g} at step {hit:,}; {source} promises step {guaranteed:,}."
-    )
+    return claim.decide(CONSISTENT, f"It reaches {level:.3g} at step {hit:,}; {source} promises step {guaranteed:,}.")
 
 
 def exact_moments(e: Evidence) -> Claim:
@@ -82,15 +74,11 @@ def exact_moments(e: Evidence) -> Claim:
         return claim
     samples, expected = e.seeds("suboptimality"), e.column("expected_suboptimality")[e.t]
     mean, error = samples.mean(1), np.zeros(len(e.t)) if e.deterministic else standard_error(samples)
-    claim.comparison = Comparison(
-        "suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation"
-    )
+    claim.comparison = Comparison("suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation")
     covered = e.deterministic | (e.column("samples")[e.t] * e.config["seeds"] >= COVERAGE * e.n)
     rounding = 1e-6 if e.config["dtype"] == "float64" else 1e-2
     at = np.flatnonzero(
-        covered
-        & (expected > max(100 * e.run.smallest_gap, rounding**4 * e.eps_0))
-        & np.isfinite(expected + error)
+        covered & (expected > max(100 * e.run.smallest_gap, rounding**4 * e.eps_0)) & np.isfinite(expected + error)
     )
     if not len(at):
         return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds or steps.")
@@ -101,9 +89,7 @@ def exact_moments(e: Evidence) -> Claim:
     worst = np.argmax(abs(ratio - 1) / allowed)
     claim.ratio = float(np.median(ratio))
     if abs(ratio[worst] - 1) <= allowed[worst]:
-        return claim.decide(
-            CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps."
-        )
+        return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
     found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
     if ratio[worst] < 1 and e.eta.max() * e.L_b > 1 and not e.deterministic:
         return claim.decide(INCONCLUSIVE, f"{found} At steps this large, rare paths carry the expectation.")
@@ -116,7 +102,8 @@ def divergence(e: Evidence) -> Claim:
         return claim
     critical, diverged = e.run.constants["critical_step"], e.run.status == "diverged"
     claim.ratio = e.c / critical
-    found = f"η is {claim.ratio:.3g} of η_crit = {critical:.4g}, and the run {'diverged' if diverged else 'stayed bounded'}."
+    ending = "diverged" if diverged else "stayed bounded"
+    found = f"η is {claim.ratio:.3g} of η_crit = {critical:.4g}, and the run {ending}."
     if diverged == (claim.ratio > 1):
         return claim.decide(CONSISTENT, found)
     if diverged and claim.ratio < 0.9:

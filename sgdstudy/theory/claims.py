@@ -91,9 +91,7 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Clai
     floor = 4 * e.run.smallest_gap + (rounding**1.5 if e.convex else rounding) * abs(e.column("loss")[0])
     if c.metric == "distance_sq":
         floor /= e.mu
-    usable = np.flatnonzero(
-        np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor)
-    )
+    usable = np.flatnonzero(np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor))
     if not len(usable):
         unmeasured = not len(c.steps) or np.isnan(c.mean).all()
         why = (

@@ -49,7 +49,8 @@ def phase(run: Run) -> dict[str, Any]:
         else np.hypot(standard_error(early.ravel()), standard_error(late.ravel()))
     )
     if drops.mean() > 3 * error or (np.isnan(error) and late.mean() < 0.8 * early.mean()):
-        text = f"still descending: the gap fell by {drops.mean() / early.mean():.0%} from the second quarter of the run to the last."
+        fall = drops.mean() / early.mean()
+        text = f"still descending: the gap fell by {fall:.0%} from the second quarter of the run to the last."
         return {"value": "descending", "level": level, "text": text}
     if not error <= 0.5 * level:
         return {

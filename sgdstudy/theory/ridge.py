@@ -39,9 +39,7 @@ class Moments:
             x = problem.X[first : first + 1024] @ basis
             e = residual[first : first + 1024, None] * x + problem.l2 * theta
             outer, mixed = weight * x[:, i] * x[:, j], weight * (x[:, i] * e[:, j] + x[:, j] * e[:, i])
-            self.operator += (
-                np.column_stack([outer.T @ outer, mixed.T @ x, weight * (e.T @ e)[i, j]]) / problem.n
-            )
+            self.operator += np.column_stack([outer.T @ outer, mixed.T @ x, weight * (e.T @ e)[i, j]]) / problem.n
         s = self.h - problem.l2
         self.operator[np.arange(len(i)), np.arange(len(i))] -= s[i] * s[j]
 

@@ -28,9 +28,7 @@ class Move:
         self.run, checkpoints = evidence.run, evidence.run.checkpoints
         self.at = np.flatnonzero(np.diff(checkpoints) == 1)
         self.steps, self.eta = checkpoints[self.at] + 1, evidence.eta[checkpoints[self.at], None]
-        self.gap, self.s, self.g_sq = map(
-            self.before, ("suboptimality", "grad_norm_sq", "batch_grad_norm_sq")
-        )
+        self.gap, self.s, self.g_sq = map(self.before, ("suboptimality", "grad_norm_sq", "batch_grad_norm_sq"))
 
     def before(self, name: str) -> np.ndarray:
         return self.run.per_seed(name)[self.at]

@@ -34,22 +34,15 @@ class Fitting:
         checkpoint: dict[str, Any] | None,
     ) -> None:
         self.study, self.summary, self.folder, self.started = study, summary, folder, started
-        self.record = Record(
-            study.plan, study.seeds, study.optimizer.samples(study.plan.batch, study.problem.n)
-        )
+        self.record = Record(study.plan, study.seeds, study.optimizer.samples(study.plan.batch, study.problem.n))
         if earlier and checkpoint:
             ended = checkpoint["step"] == study.steps == len(earlier.steps) - 1  # Only its views are missing.
             self.record.restore(earlier, checkpoint["step"] + ended, checkpoint["sums"])
         # A large step that later shrinks can overshoot by many orders of magnitude and still come back.
         constants = study.problem.constants
         self.scale = max(abs(constants.initial_loss), 1e-100)
-        recovers = (
-            study.problem.convex
-            and study.plan.lr[-1] * constants.expected_smoothness(study.plan.factor[-1]) < 1
-        )
-        self.recorder = Recorder(
-            self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics()
-        )
+        recovers = study.problem.convex and study.plan.lr[-1] * constants.expected_smoothness(study.plan.factor[-1]) < 1
+        self.recorder = Recorder(self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics())
         self.module: BlockModule | PlainModule
         self.source: BlockModule | PlainReadings
         if study.loop == "blocks":
@@ -82,9 +75,7 @@ class Fitting:
 
         finished = self.record.rows > self.study.steps
         exploded = finished and not abs(self.record.columns["loss"][-1]) <= 1e3 * self.scale
-        return self.run(
-            "diverged" if self.recorder.diverged or exploded else "finished" if finished else "interrupted"
-        )
+        return self.run("diverged" if self.recorder.diverged or exploded else "finished" if finished else "interrupted")
 
     def first_replica(self) -> torch.Tensor:
         return self.source.group_states()[0]["theta"][0]

@@ -69,16 +69,12 @@ class PlainModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = 1.0
         lr = self.study.plan.lr[min(self.start, self.study.steps - 1) :]
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: float(lr[min(step, len(lr) - 1)])
-        )
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(lr[min(step, len(lr) - 1)]))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def train_dataloader(self) -> Batches:
         trainer = self.trainer
-        return Batches(
-            self.study, self.start, trainer.accumulate_grad_batches, trainer.world_size, trainer.global_rank
-        )
+        return Batches(self.study, self.start, trainer.accumulate_grad_batches, trainer.world_size, trainer.global_rank)
 
 
 class Follower(Stepper):

@@ -44,9 +44,7 @@ def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | No
         skipped.add("measure.every")
     if new["steps"] > old["steps"]:
         skipped |= {"steps", *FOLLOW_STEPS}
-    for key in sorted(
-        {*old, *new} - skipped, key=lambda key: (key.startswith(("schedule.", "measure")), key)
-    ):
+    for key in sorted({*old, *new} - skipped, key=lambda key: (key.startswith(("schedule.", "measure")), key)):
         if not same(old.get(key), new.get(key)):
             raise InputError(
                 f"{folder} holds a run with {key}={old.get(key)!s:.80}, and this one has "

@@ -45,9 +45,7 @@ class Study:
             return default if value == AUTO else require_integer(name, value, alternative=AUTO)
 
         if not isinstance(problem, Problem):
-            raise InputError(
-                f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, MLP, CNN or Network."
-            )
+            raise InputError(f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, MLP, CNN or Network.")
         self.problem, self.loop = problem, require_choice("loop", loop, ("blocks", "plain"))
         self.device, self.dtype = resolve_device(device), resolve_dtype(dtype, problem.dtype)
         self.full = batch == "full"
@@ -67,9 +65,7 @@ class Study:
         self.kernel = loop == "blocks" and team.uses_numba(problem, self.optimizer, self.device, self.dtype)
         self.seeds: int = whole("seeds", seeds, 1 if loop == "plain" else sizing.default_seeds(problem))
         if loop == "plain" and self.seeds > 1:
-            raise InputError(
-                f"seeds={seeds} is not possible with loop=plain, which runs one. Use loop=blocks."
-            )
+            raise InputError(f"seeds={seeds} is not possible with loop=plain, which runs one. Use loop=blocks.")
         self.replicas = 1 if self.full else self.seeds  # Gradient descent is the same for every seed.
         self.require_fit(self.batch)
 
@@ -80,9 +76,7 @@ class Study:
         self.plan = self.make_plan()
 
     def require_fit(self, batch: int) -> None:
-        sizing.require_fit(
-            self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu"
-        )
+        sizing.require_fit(self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu")
 
     def scales(self) -> Scales:
         """Plain SGD's: η = 1/(2L_b), which keeps E‖θ − θ*‖² bounded on a convex problem."""
@@ -96,9 +90,7 @@ class Study:
         if factor * (constants.L_max or 0) > 10 * constants.L:
             self.notes.append("A few long rows make L_b far above L, so automatic steps are very cautious.")
         noise = factor * (constants.variance_at_optimum or 0)
-        return Scales(
-            lr, self.steps, mu=constants.mu or 0, noise=noise, distance_sq=constants.initial_distance_sq or 0
-        )
+        return Scales(lr, self.steps, mu=constants.mu or 0, noise=noise, distance_sq=constants.initial_distance_sq or 0)
 
     def make_plan(self) -> Plan:
         steps = np.arange(self.steps)
@@ -109,9 +101,7 @@ class Study:
             )
         batch = self.schedule.batches(steps, self.batch, self.problem.n)
         self.require_fit(int(batch.max()))
-        return Plan(
-            self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every)
-        )
+        return Plan(self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every))
 
     @property
     def plain_sgd(self) -> bool:
@@ -126,13 +116,7 @@ class Study:
     def cost(self) -> np.ndarray:
         """The planned work of each row."""
         training = np.append(sizing.step_cost(self.problem, self.plan.batch), 0)
-        overhead = (
-            PLAIN_STEP_COST
-            if self.loop == "plain"
-            else 0
-            if self.kernel or self.device.type == "cuda"
-            else 2e5
-        )
+        overhead = PLAIN_STEP_COST if self.loop == "plain" else 0 if self.kernel or self.device.type == "cuda" else 2e5
         return self.replicas * (training + (self.plan.keep > 0) * self.problem.exact_cost) + overhead
 
     def blocks(self, start: int = 0) -> list[tuple[int, int]]:
@@ -152,9 +136,7 @@ class Study:
 
     def team(self, groups: list[range] | None = None) -> team.Team:
         def stepper(replicas: range) -> Any:
-            return team.make_stepper(
-                self.problem.to(self.device, self.dtype), self.plan, replicas, self.optimizer
-            )
+            return team.make_stepper(self.problem.to(self.device, self.dtype), self.plan, replicas, self.optimizer)
 
         groups, on_cpu = groups or self.groups(), self.device.type == "cpu"
         parked = len(groups) > 1 and not on_cpu

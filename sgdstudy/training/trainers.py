@@ -58,7 +58,7 @@ def claim_rank() -> bool:
     """Whether this is DDP's first process. Lightning would also take a Slurm task's number for its rank."""
     first = os.environ.get("LOCAL_RANK", "0") == os.environ.get("NODE_RANK", "0") == "0"
     if first:
-        rank_zero_only.rank = 0
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
     return first
 
 
