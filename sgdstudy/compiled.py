@@ -9,9 +9,9 @@ from typing import Any
 import numba
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
-OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+OPTIONS: Any = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 PARTS = ("compiled.py", "sampling.py", "steppers/cpu_rows.py", "steppers/links.py", "steppers/simd.py")
-INLINE = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+INLINE: Any = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 @cache

@@ -23,6 +23,7 @@ class Scales:
     lr: float  # A cautious first step: 1/(2L_b) for plain SGD on a convex problem.
     steps: int
     headroom: float = 4.0  # How much higher a schedule that soon shrinks may start.
+    doublings: int = 0  # How often the batch can double before it is the whole data set.
     mu: float = 0.0
     noise: float = 0.0  # σ_b² = φV(θ*)
     distance_sq: float = 0.0  # ‖θ_0 − θ*‖²
@@ -202,6 +203,10 @@ class StagedBatch(Staged):
 
     def shape(self, step: np.ndarray) -> np.ndarray:
         return np.ones_like(step, dtype=float)
+
+    def complete(self, lr: float, scales: Scales) -> tuple[dict[str, Any], list[str]]:
+        found, notes = super().complete(lr, scales)
+        return {name: stages[: scales.doublings] for name, stages in found.items()}, notes
 
     def batches(self, step: np.ndarray, batch: int, n: int) -> np.ndarray:
         return np.minimum(batch << np.minimum(self.stage(step), n.bit_length()), max(n, batch))

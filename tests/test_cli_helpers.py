@@ -19,7 +19,7 @@ from sgdstudy.cli.train import main
 
 SCRIPT = str(Path(__file__).parents[1] / "scripts" / "train.py")
 SMALL = ["problem=ridge", "steps=60", "seeds=2", "device=cpu", "measure.exact_curve=false"]
-# 256 seeds make a block of 1,024 steps, so this run has five.
+# 512 seeds make a block of 1,024 steps, so this run has five.
 BLOCKS = ["problem=ridge", "steps=5000", "seeds=512", "device=cpu", "measure.exact_curve=false"]
 
 

@@ -26,8 +26,14 @@ def problem_configs(command: Command, defaults: dict[str, list[str]] | None, ask
     chosen = [text.partition("=")[2] for text in asked if text.startswith("problem=")]
     names = chosen[-1:] or list(defaults) or (["ridge"] if asked else [])
     keys = {text.partition("=")[0].lstrip("+~") for text in asked}
-    own = {name: [text for text in defaults.get(name, []) if text.partition("=")[0] not in keys] for name in names}
-    return [command.compose([f"problem={name}", *own[name], *asked]) for name in names]
+    configs = []
+    for name in names:
+        own = defaults.get(name, [])
+        if "data" in keys and any(text.startswith("data=") for text in own):  # Its keys go with its data.
+            own = [text for text in own if not text.startswith("data")]
+        own = [text for text in own if text.partition("=")[0] not in keys]
+        configs.append(command.compose([f"problem={name}", *own, *asked]))
+    return configs
 
 
 def perform(config: Any, problems: list[Any], command: str) -> "Result":

@@ -72,12 +72,12 @@ def critical_batch(outcome: Outcome, label: str, grids: dict[int, list[Run]], ta
     b, needed = np.array(list(reached)), np.array(list(reached.values()))
     least, samples = nnls(np.column_stack([1 / needed, 1 / (b * needed)]), np.ones(len(b)))[0]
     critical, last = samples / max(least, 1e-9), fastest[b[-1]].steps.iloc[: int(needed[-1]) + 1]
-    scale = float(last["noise_scale"].median())
+    scale, final = (float(value) for value in last["noise_scale"].dropna().iloc[[0, -1]])
     outcome.observe(
         f"gains stop: {label}",
         "Steps to a target fall as 1/b, and then level off",
         b[0] < critical < b[-1],
-        f"Gains halve near b = {critical:,.0f}. On the way to the target the median noise scale is {scale:,.0f}.",
+        f"Gains halve near b = {critical:,.0f}. The noise scale is {scale:,.0f} at θ_0, {final:,.0f} at the target.",
     )
     span = [needed.min() / 2, 2 * (b * needed).max()]
     lines = [
@@ -90,7 +90,7 @@ def critical_batch(outcome: Outcome, label: str, grids: dict[int, list[Run]], ta
             if critical < 100 * b[-1]
             else []
         ),
-        Line(f"noise scale {scale:,.0f}", [scale] * 2, span, kind="theory", colour=2),
+        Line(f"noise scale at the start, {scale:,.0f}", [scale] * 2, span, kind="theory", colour=2),
     ]
     title = f"To reach a gap of {target:.2g}: {label}"
     outcome.charts.append(Chart(slug("critical_batch", label), title, "batch size b", "count", lines))

@@ -109,7 +109,7 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
 
         headline.lines += lines(
             stages["middle"],
-            f"{label}: slope {stages['middle']['slope']:.3f}".replace(" -", " −"),
+            f"{label}\nslope {stages['middle']['slope']:.3f}".replace(" -", " −"),
             colour,
             "predicted V/b" * (colour == len(lab.problems) - 1),
         )

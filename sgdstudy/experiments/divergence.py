@@ -47,6 +47,7 @@ def run(lab: Lab, fractions: list[float], batch: int, steps: int) -> Outcome:
         }
         outcome.claims(label, runs.values(), "divergence")
         paths = Chart(slug("divergence", label), f"Around the critical step, b = {batch}: {label}", STEP, "F − F*")
+        paths.caption = "Above η_crit rare paths carry the expectation, so a mean over a few seeds falls short of it."
         for colour, (k, run) in enumerate(runs.items()):
             paths.lines.append(measured(run, "suboptimality", f"{k:g} η_crit: {run.status}", colour))
             paths.lines += expected(run, "suboptimality", "exact expectation" * (colour == len(runs) - 1))

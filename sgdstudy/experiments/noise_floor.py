@@ -1,6 +1,7 @@
 """Constant steps converge linearly, to a floor proportional to η/b."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,16 +30,20 @@ def run(lab: Lab, batch: int, factors: list[int]) -> Outcome:
 
         outcome.slope(f"floor: {label}", "ε_τ levels off near ηV(θ*)/(4b) for small η", fit, 1, 0.1)
         outcome.claims(label, runs.values(), "sc-const", "dist-const", "gower-const", "bcn-const", "exact-moments")
-        curves = Chart(slug("noise_floor", label), f"Constant steps: {label}", STEP, "F − F*", log_x=False)
+        curves = Chart(slug("noise_floor", label), f"Constant steps: {label}", STEP, "F − F*")
         for colour, ((eta, b), run) in enumerate(runs.items()):
             curves.lines.append(measured(run, "suboptimality", f"η = {eta:.3g}, b = {b}", colour))
             curves.lines += expected(run, "suboptimality", "exact expectation" * (colour == len(runs) - 1))
-        curves.caption = "The step axis is linear, so linear convergence is a straight line."
+        span = max(2, math.ceil(4 / (mu * lr)))
+        lines = [replace(line, x=line.x[:span], y=line.y[:span], error=None) for line in curves.lines]
+        start = Chart(slug("linear_phase", label), f"The first steps: {label}", STEP, "F − F*", lines, log_x=False)
+        start.caption = "The step axis is linear here, so linear convergence is a straight line."
         levels = [
             Line("measured floor", ratios, floors.mean(1), standard_error(floors), "points"),
             Line("ηV(θ*)/(4b)", np.sort(ratios), np.sort(predicted), kind="theory", colour=6),
         ]
         outcome.charts += [
+            start,
             curves,
             Chart(slug("floor_level", label), f"The floor: {label}", "η / b", "F − F* at the floor", levels),
         ]

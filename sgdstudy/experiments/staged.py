@@ -37,6 +37,8 @@ def run(lab: Lab, steps: int) -> Outcome:
             outcome.observe(f"{name}: {label}", "Stages go below the floor of the constant step", holds, reason)
         for x, (word, axis) in AXES.items():
             lines = [measured(run, "suboptimality", name, colour, x) for colour, (name, run) in enumerate(runs.items())]
+            for line in lines:  # The noise-free curves would squeeze the stairs flat.
+                line.y = line.y.where(line.y > floor / 1e3)
             outcome.charts.append(Chart(slug("staged", word, label), f"By {word}: {label}", axis, "F − F*", lines))
         outcome.numbers[label] = {
             name: {"final": run.final("suboptimality")[0], "samples": run.steps["samples"].iat[-1]}

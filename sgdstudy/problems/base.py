@@ -134,7 +134,8 @@ class Problem:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for part in (self.X, self.y, *(self.heldout_data or ())):
+        parts: list[Any] = [self.X, self.y, *(self.heldout_data or ())]
+        for part in parts:
             arrays = (part.data, part.indices, part.indptr) if scipy.sparse.issparse(part) else (part,)
             for array in arrays:
                 digest.update(str(array.shape).encode())
@@ -170,7 +171,7 @@ class Problem:
             for start in range(0, self.n, rows):
                 stop = min(start + rows, self.n)
                 part = self.moments(theta[these], slice(start, stop))
-                for total, mean in zip((loss, gradient, second), part, strict=False):
+                for total, mean in ((loss, part.loss), (gradient, part.gradient), (second, part.norm_sq)):
                     total[these].add_(mean, alpha=(stop - start) / self.n)
         variance = spread(second, norm_sq(gradient))
         gradient.add_(theta, alpha=self.l2)

@@ -113,7 +113,7 @@ def draw(chart: Chart) -> Figure:
     """Margins are fixed and minor ticks left out, which makes a figure several times quicker to draw."""
     with matplotlib.rc_context(STYLE):
         figure = InlineFigure(figsize=(7.2, 3.5))
-        axes = figure.add_axes((0.095, 0.14, 0.6, 0.76))
+        axes = figure.add_axes((0.115, 0.14, 0.6, 0.76))
         axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
         dashes: dict[str, int] = {}
         for line in chart.lines:
@@ -126,7 +126,13 @@ def draw(chart: Chart) -> Figure:
             axis.set_label_text(label)
             if log and axes.lines:
                 low, high = axis.get_view_interval()
-                subs = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else np.arange(1.0, 10)
+                subs = (
+                    (1.0,)
+                    if high > 100 * low
+                    else (1.0, 2.0, 5.0)
+                    if high > 4 * low
+                    else tuple(map(float, range(1, 10)))
+                )
                 axis.set_major_locator(LogLocator(subs=subs, numticks=8) if high > 2 * low else AutoLocator())
                 axis.set_major_formatter(
                     FuncFormatter(partial(tick_label, plain=high < 2 * low or 1e-3 < low < high < 1e4))
@@ -138,7 +144,10 @@ def draw(chart: Chart) -> Figure:
         named = [line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")]
         if named:
             named = [named[i] for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))]
-            labels = [textwrap.fill(str(line.get_label()), 28, max_lines=3) for line in named]
+            labels = [
+                "\n".join(textwrap.fill(part, 28, max_lines=3) for part in str(line.get_label()).splitlines())
+                for line in named
+            ]
             axes.legend(named, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8)
     return figure
 

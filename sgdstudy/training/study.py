@@ -71,6 +71,7 @@ class Study:
 
         self.notes: list[str] = []
         self.optimizer, scales = self.optimizer.resolve(problem, self.batch, self.scales())
+        scales = replace(scales, doublings=((problem.n - 1) // self.batch).bit_length())
         self.schedule, notes = as_schedule(schedule).resolve(scales)
         self.notes += notes
         self.plan = self.make_plan()
