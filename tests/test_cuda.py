@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from references import KINDS, assert_same_tables, make_problem
@@ -154,7 +153,7 @@ def test_the_gpu_matches_the_cpu_and_itself(kind, optimizer, sampling):
     options = GROWING | {"steps": 60, "optimizer": optimizer, "sampling": sampling, "dtype": "float64"}
     cpu, gpu, again = (sgdstudy.train(problem, device=device, **options) for device in ("cpu", "cuda", "cuda"))
     assert_same_tables(gpu, cpu, 1e-9)
-    np.testing.assert_array_equal(gpu.seeds, again.seeds)
+    assert_same_tables(gpu, again, 1e-12 if kind == "sparse" else 0)  # cuSPARSE promises no order of sums.
 
 
 @pytest.mark.gpu

@@ -196,3 +196,12 @@ def test_the_default_step_learns_digits(make):
     digits = data.load("digits", classify=True, network=True)
     run = sgdstudy.train(make(digits.X, digits.y, heldout=digits.heldout), steps=300, seeds=1, measure_every=300)
     assert run.final("heldout_accuracy")[0] > 0.92
+
+
+def test_a_flat_hessian_does_not_stop_a_run():
+    saturated = sgdstudy.train(sgdstudy.MLP(*make_data("multinomial")), schedules.Constant(1e4), steps=50, seeds=2)
+    assert len(saturated.steps) == 51
+    absolute = sgdstudy.Network(nn.Linear(5, 1), *make_data("ridge"), loss=nn.L1Loss())
+    assert sgdstudy.train(absolute, schedules.Constant(0.01), steps=5, seeds=2).status == "finished"
+    with pytest.raises(InputError, match=r"Give schedule\.lr"):
+        sgdstudy.train(absolute)

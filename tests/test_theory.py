@@ -167,3 +167,15 @@ def test_slope_intervals_cover():
     ]
     true = -1 + 0.01 * np.log(x).mean()  # The slope of E x^(−1 + 0.1Z).
     assert 0.88 < np.mean([fit.low < true < fit.high for fit in fits]) < 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_outlier_that_no_seed_draws_violates_nothing(seed):
+    X = np.random.default_rng(0).standard_normal((5000, 5))
+    run = sgdstudy.train(sgdstudy.Ridge(X, np.append(1e4, X[1:].sum(1))), steps=200, seed=seed)
+    assert "violated" not in verdicts(run).values()
+
+
+def test_two_seeds_that_coincide_violate_nothing():
+    problem = sgdstudy.Ridge(np.ones((2, 1)), [1.0, -1.0])
+    assert "violated" not in verdicts(sgdstudy.train(problem, batch=1, steps=200, seeds=2, seed=9)).values()

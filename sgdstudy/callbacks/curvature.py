@@ -1,5 +1,6 @@
 """Estimate a network's L again as it trains, since the curvature at θ_0 bounds nothing later."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,6 @@ class Curvature(Callback):
         self.ends = {next(end for end in ends if end >= share * ends[-1]) for share in FRACTIONS[:affordable]}
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
-        if "block" in outputs and (stop := outputs["block"][0]) in self.ends and not trainer.should_stop:
-            theta = self.theta()
-            if theta.isfinite().all():
-                self.found[str(min(stop, max(self.ends) - 1))] = self.problem.curvature(theta)
+        stop = outputs["block"][0] if "block" in outputs and not trainer.should_stop else None
+        if stop in self.ends and math.isfinite(found := self.problem.curvature(self.theta())):
+            self.found[str(min(stop, max(self.ends) - 1))] = found

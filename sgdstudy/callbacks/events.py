@@ -74,7 +74,9 @@ class TensorBoard(Logger):
         """The Custom Scalars tab: each mean in its band, and each metric beside its theory."""
         layout = {
             "Mean ± 2 standard errors": {name: ["Margin", [TAGS[name], *BANDS[name]]] for name in names},
-            "Measured beside theory": {name: ["Multiline", tags] for name, tags in theory.items()},
+            "Measured beside theory": {
+                name: ["Multiline", [f"^{tag}$" for tag in tags]] for name, tags in theory.items()
+            },
         }
         self.log_summary(summaries.custom_scalars({title: charts for title, charts in layout.items() if charts}))
 

@@ -58,7 +58,16 @@ class SparseFeatures:
         values = (self.X.values()[entries * present] * present)[:, None]
         columns = self.X.col_indices()[entries * present].view(replicas, 1, -1).expand(-1, outputs, -1)
         z = (W.gather(2, columns).view(replicas, outputs, *entries.shape[1:]) * values).sum(-1)
-        return z, lambda r: torch.zeros_like(W).scatter_add_(2, columns, (r[..., None] * values).flatten(2))
+
+        def pullback(residual: Tensor) -> Tensor:
+            parts = (residual[..., None] * values).flatten(2)
+            if W.is_cpu:
+                return torch.zeros_like(W).scatter_add_(2, columns, parts)
+            # On a GPU scatter_add_ sums in no fixed order, and this does.
+            flat = columns + W.shape[2] * torch.arange(replicas * outputs, device=W.device).view(replicas, outputs, 1)
+            return W.new_zeros(W.numel()).index_put_((flat,), parts, accumulate=True).view_as(W)
+
+        return z, pullback
 
 
 def features(X: Any, device: torch.device, dtype: torch.dtype) -> DenseFeatures | SparseFeatures:

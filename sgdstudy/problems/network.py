@@ -20,6 +20,7 @@ from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits
 from sgdstudy.problems.features import take
 
+SMOOTH_LOSSES = ("cross_entropy", "CrossEntropyLoss", "mse_loss", "MSELoss", "BCEWithLogitsLoss")
 SMOOTH = (nn.Sequential, nn.Linear, nn.modules.conv._ConvNd, nn.modules.pooling._AvgPoolNd, nn.Flatten,
           nn.Tanh, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus)  # fmt: skip
 
@@ -75,7 +76,8 @@ class Network(Problem):
             raise InputError("The module has no trainable parameter. Set requires_grad on at least one.")
         self.theta_0 = parameters_to_vector(trainable(self.module)).detach().clone()
         self.dtype = self.theta_0.dtype
-        self.smooth = all(isinstance(layer, SMOOTH) for layer in self.module.modules())
+        self.smooth = getattr(loss, "__name__", type(loss).__name__) in SMOOTH_LOSSES
+        self.smooth &= all(isinstance(layer, SMOOTH) for layer in self.module.modules())
         self.inspect()
 
     @staticmethod
@@ -220,16 +222,19 @@ class Network(Problem):
             gradient = flatten(parts)
 
         def times(vector: np.ndarray) -> np.ndarray:
+            if not gradient.requires_grad:
+                return self.l2 * vector.ravel()
             v = torch.tensor(vector.ravel(), dtype=gradient.dtype)
             parts = torch.autograd.grad(gradient, parameters, v, retain_graph=True, materialize_grads=True)
             return flatten(parts).double().numpy() + self.l2 * vector.ravel()
 
-        if self.size == 1:
-            return abs(float(times(np.ones(1))[0]))
-        hessian = LinearOperator((self.size,) * 2, times, dtype=float)
         start = np.random.default_rng(0).standard_normal(self.size)
+        gain = float(np.linalg.norm(times(start)) / np.linalg.norm(start))
+        if self.size == 1 or not 0 < gain < np.inf:  # Lanczos cannot start where F is flat or overflows.
+            return gain
+        hessian = LinearOperator((self.size,) * 2, lambda vector: times(vector) / gain, dtype=float)
         top = eigsh(hessian, k=1, v0=start, ncv=min(self.size, 8), tol=2e-2, return_eigenvectors=False)
-        return float(f"{abs(top[0]):.3g}")  # Rounded, so that an automatic step is the same on any machine.
+        return float(f"{gain * abs(top[0]):.3g}")  # Rounded, so that an automatic step is the same on any machine.
 
     @cached_property
     def constants(self) -> Constants:

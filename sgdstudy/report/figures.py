@@ -9,6 +9,7 @@ from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
+from sgdstudy.sampling import Sampler
 from sgdstudy.theory import facts
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
@@ -52,6 +53,26 @@ def sequence_chart(run: Run, metric: str, title: str, y_label: str) -> Chart:
     return with_slope(chart, run, run.checkpoints, run.per_seed(metric).mean(1), slope)
 
 
+def floor_chart(run: Run) -> list[Chart]:
+    """A close-up from where the gap nears ηφV(θ*)/4, the floor that a small step settles at."""
+    steps, config = run.steps.iloc[:-1], run.config
+    if (
+        not run.constants["variance_at_optimum"]
+        or config["optimizer"]["name"] != "sgd"
+        or config["sampling"] == "shuffle"
+    ):
+        return []
+    factor = Sampler(run.summary["data"]["n"], config["sampling"]).factor(steps["batch"])
+    floor = steps["lr"] * factor * run.constants["variance_at_optimum"] / 4
+    near = np.flatnonzero((steps["suboptimality"] < 3 * floor) & (steps["step"] > 0))
+    if len(near) < 10:
+        return []
+    late = Run(run.steps.iloc[near[0] :], run.seeds, run.summary)
+    predicted = floor.where(floor > steps["suboptimality"].min() / 10)[near[0] :]
+    lines = [measured(late, "suboptimality"), Line("ηφV(θ*)/4", predicted.index, predicted, kind="theory", colour=6)]
+    return [Chart("noise_floor", "Suboptimality beside its noise floor", STEP, "F − F*", lines)]
+
+
 def chart_name(claim: Claim) -> str | None:
     """The chart that shows a claim."""
     if (c := claim.comparison) is None or c.theory_label == "right side":
@@ -64,6 +85,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
     second_moment = run.steps["grad_norm_sq"] + run.steps["batch_variance_theory"]
     found = [
         sequence_chart(run, "suboptimality", "Suboptimality", gap),
+        *floor_chart(run),
         sequence_chart(run, "distance_sq", "Squared distance to the optimum", "‖θ − θ*‖²"),
         sequence_chart(run, "grad_norm_sq", "Squared gradient norm", "‖∇F‖²"),
         sequence_chart(run, "averaged_suboptimality", "Suboptimality of the averaged iterate", "F(mean θ) − F*"),
@@ -86,7 +108,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
             measured(run, "heldout_accuracy"),
         ], log_y=False),
     ]  # fmt: skip
-    by_name = {chart.name: chart for chart in found if np.isfinite(chart.lines[0].y[1:]).any()}
+    by_name = {chart.name: chart for chart in found if np.isfinite(chart.lines[0].y.iloc[1:]).any()}
     for claim in claims:
         if (c := claim.comparison) is None or c.theory_label != "bound" or not (name := chart_name(claim)):
             continue

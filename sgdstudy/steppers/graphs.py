@@ -1,5 +1,6 @@
 """One update, captured as a CUDA graph, so that a step costs the host a single launch."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -19,9 +20,14 @@ def warm_up(function: Callable[[], object]) -> None:
 
 
 def capture(function: Callable[[], None]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # Freeing an earlier run's graph in mid-capture would spoil this one.
+    try:
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # The default stream is the first GPU's.
+            function()
+    finally:
+        if collecting:
+            gc.enable()
     return graph.replay
 
 

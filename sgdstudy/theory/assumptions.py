@@ -63,8 +63,8 @@ ALWAYS = (PLAIN_SGD, INDEPENDENT, MOVES)
 
 SMOOTH = Assumption(
     "F is L-smooth",
-    lambda e: e.run.summary["problem"]["smooth"],
-    "The network has layers that are not known to be smooth, such as ReLU or max pooling.",
+    lambda e: e.run.summary["problem"]["smooth"] and e.L > 0,
+    "The network or its loss is not known to be smooth, as with ReLU or max pooling.",
 )
 CONVEX = Assumption("each f_i is convex", lambda e: e.convex, "The problem is not convex.")
 MINIMISER = Assumption("θ* exists", lambda e: e.d_0 is not None, "F has no minimiser.")

@@ -5,7 +5,7 @@ import numpy as np
 from sgdstudy.runs.run import Run
 from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption
-from sgdstudy.theory.claims import TESTED_STEPS, Claim, Comparison, check_bounds, opened
+from sgdstudy.theory.claims import FEW_SEEDS, TESTED_STEPS, Claim, Comparison, check_bounds, opened
 from sgdstudy.theory.evidence import Evidence
 from sgdstudy.theory.statistics import (
     CONSISTENT,
@@ -28,7 +28,11 @@ EXACT = Assumption(
 def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.ndarray) -> Claim:
     """Given θ_τ each step's ratio has mean 1, so the steps are uncorrelated and can be pooled."""
     measured = e.column(metric)
-    at = np.flatnonzero(np.isfinite(measured) & (predicted > 1e-12 * e.G2))
+    at = np.flatnonzero(
+        np.isfinite(measured)
+        & (predicted > (1e-12 if e.config["dtype"] == "float64" else 1e-5) * e.column("grad_norm_sq"))
+        & (predicted > 1e-20 * e.G2)
+    )
     if claim.reason or len(at) < 2:
         return claim if claim.reason else claim.decide(INCONCLUSIVE, "Too few steps were measured exactly.")
     ratios, shown = measured[at] / predicted[at], np.intersect1d(at, e.t)
@@ -91,8 +95,13 @@ def exact_moments(e: Evidence) -> Claim:
     if abs(ratio[worst] - 1) <= allowed[worst]:
         return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
     found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
-    if ratio[worst] < 1 and e.eta.max() * e.L_b > 1 and not e.deterministic:
-        return claim.decide(INCONCLUSIVE, f"{found} At steps this large, rare paths carry the expectation.")
+    # θ remembers only its last 1/(ηL) batches. If those miss a rare row, the mean is low.
+    last = e.t[at][worst] - 1
+    remembered = e.batch[last] * e.config["seeds"] * min(last + 1, 1 / (e.eta[last] * e.L))
+    if ratio[worst] < 1 and not e.deterministic and (e.eta.max() * e.L_b > 1 or remembered < COVERAGE * e.n):
+        return claim.decide(INCONCLUSIVE, f"{found} Rare paths may carry the expectation: use more seeds.")
+    if not e.enough_seeds:
+        return claim.decide(INCONCLUSIVE, found + FEW_SEEDS)
     return claim.decide(VIOLATED, found)
 
 

@@ -22,6 +22,7 @@ from sgdstudy.theory.statistics import (
 from sgdstudy.theory.steps import INEQUALITIES, Inequality
 
 TESTED_STEPS = 20
+FEW_SEEDS = " But so few seeds can agree by chance: use 8 or more."
 
 
 @dataclass
@@ -75,17 +76,16 @@ def compare(claim: Bound | Inequality, e: Evidence) -> Comparison:
             quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e), quantity.metric
         )
     steps, left, right = claim.sides(e)
-    if not claim.certain:  # The two sides move together, so the error is that of their difference.
-        return Comparison(
-            "left side", steps, left.mean(1), standard_error(left - right), right.mean(1), None, "right side"
-        )
+    if claim.noise:  # The two sides move together, so the error is that of their difference.
+        error = np.maximum(standard_error(left - right), np.sqrt(claim.noise(e).mean(1) / left.shape[1]))
+        return Comparison("left side", steps, left.mean(1), error, right.mean(1), None, "right side")
     worst = np.arange(len(steps)), np.argmax(left - right, axis=1)
     return Comparison(
         "left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst], None, "right side"
     )
 
 
-def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Claim:
+def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain: bool) -> Claim:
     """Violated only where mean − t·error still exceeds the bound, and by more than rounding."""
     c, rounding = comparison, 1e-9 if e.config["dtype"] == "float64" else 1e-4
     floor = 4 * e.run.smallest_gap + (rounding**1.5 if e.convex else rounding) * abs(e.column("loss")[0])
@@ -116,7 +116,7 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int) -> Clai
     found = f"At step {c.steps[at][first]:,} the measurement is {mean[first]:.4g} and the bound {limit[first]:.4g}."
     if not e.convex:
         return claim.decide(INCONCLUSIVE, f"{found} But L and F* are only estimates here.")
-    return claim.decide(VIOLATED, found)
+    return claim.decide(VIOLATED, found) if certain or e.enough_seeds else claim.decide(INCONCLUSIVE, found + FEW_SEEDS)
 
 
 def check_bounds(e: Evidence) -> list[Claim]:
@@ -124,5 +124,7 @@ def check_bounds(e: Evidence) -> list[Claim]:
     claims = [opened(each.id, each.statement, each.assumptions, e) for each in every]
     applicable = [(claim, each) for claim, each in zip(claims, every, strict=True) if not claim.reason]
     for claim, each in applicable:
-        judge(claim, compare(each, e), e, TESTED_STEPS * len(applicable))
+        judge(
+            claim, compare(each, e), e, TESTED_STEPS * len(applicable), isinstance(each, Inequality) and not each.noise
+        )
     return claims

@@ -26,7 +26,8 @@ class Evidence:
         # A batch that grows only lowers these two, so their first values serve the whole run.
         self.L_b = self.L + self.phi.max() * (self.L_max - self.L)
         self.noise = self.phi.max() * (constants["variance_at_optimum"] or 0.0)  # σ_b²
-        self.deterministic = not self.phi.any()
+        self.deterministic = not self.phi.any() or self.n == 1
+        self.enough_seeds = self.deterministic or self.config["seeds"] >= 8
 
     def up_to_t(self, values: np.ndarray) -> np.ndarray:
         """Σ over k < t."""

@@ -73,7 +73,9 @@ def safe_step(run: Run) -> dict[str, Any]:
     elif run.summary["problem"]["convex"]:
         value, why = 1 / constants["L_b"], f"1/L_b, proven for {scope}"
     else:
-        value = 1 / max([constants["L"], *run.summary.get("curvature", {}).values()])
+        if not (curvature := max([constants["L"], *run.summary["curvature"].values()])):
+            return {"value": None, "text": "unknown: no curvature was found."}
+        value = 1 / curvature
         why = "1/L at the largest curvature measured: an estimate, not a guarantee"
     return {"value": value, "text": f"schedule.lr below {value:.4g} ({why})."}
 

@@ -18,7 +18,9 @@ class Inequality:
     statement: str
     assumptions: tuple[Assumption, ...]
     sides: Callable[[Evidence], Sides]
-    certain: bool  # Whether it holds on every path, and not just in expectation.
+    # For a claim about expectations, a bound on each seed's variance of left − right. Without one,
+    # the claim holds on every path.
+    noise: Callable[[Evidence], np.ndarray] | None = None
 
 
 class Move:
@@ -62,6 +64,16 @@ def distance_step(e: Evidence) -> Sides:
     )
 
 
+def noise_along(name: str, scale: float) -> Callable[[Evidence], np.ndarray]:
+    """Var η⟨v, g − ∇F⟩ ≤ η²‖v‖²φV, with ‖v‖² = scale · name. It counts rare rows that no seed drew."""
+
+    def noise(e: Evidence) -> np.ndarray:
+        m = Move(e)
+        return m.eta**2 * scale * m.before(name) * m.before("batch_variance_theory")
+
+    return noise
+
+
 def step_sum(e: Evidence) -> Sides:
     p = e.power or 0.0
     integral = np.log(e.t) if p == 1 else (e.t ** (1.0 - p) - 1) / (1 - p)
@@ -74,13 +86,16 @@ def product(e: Evidence) -> Sides:
 
 # fmt: off
 INEQUALITIES = (
-    Inequality("smooth", "F(θ_{τ+1}) ≤ F(θ_τ) − η⟨∇F, g⟩ + (L/2)η²‖g‖²", (a.SMOOTH,), smooth, certain=True),
-    Inequality("descent", "ε_{τ+1} ≤ ε_τ − η s_τ + (L/2)η² E‖g‖²", (a.SMOOTH,), descent, certain=False),
+    Inequality("smooth", "F(θ_{τ+1}) ≤ F(θ_τ) − η⟨∇F, g⟩ + (L/2)η²‖g‖²", (a.SMOOTH,), smooth),
+    Inequality("descent", "ε_{τ+1} ≤ ε_τ − η s_τ + (L/2)η² E‖g‖²", (a.SMOOTH,), descent,
+               noise_along("grad_norm_sq", 1)),
     Inequality("pl", "F − F* ≤ ‖∇F‖²/(2μ)", a.STRONGLY,
-               lambda e: (e.t, e.seeds("suboptimality"), e.seeds("grad_norm_sq") / (2 * e.mu)), certain=True),
-    Inequality("sc-step", "ε_{τ+1} ≤ (1 − 2μη) ε_τ + (L/2)η² E‖g‖²", a.STRONGLY, gap_step, certain=False),
-    Inequality("dist-step", "d_{τ+1} ≤ (1 − 2μη) d_τ + η² E‖g‖²", a.STRONGLY, distance_step, certain=False),
-    Inequality("step-sum", "S_1 ≤ c(1 + ∫_1^T u^{−p} du)", (a.POLYNOMIAL,), step_sum, certain=True),
-    Inequality("sc-product", "Π (1 − 2μη_k) ≤ exp(−2μS_1)", (*a.STRONGLY, a.CONTRACTS), product, certain=True),
+               lambda e: (e.t, e.seeds("suboptimality"), e.seeds("grad_norm_sq") / (2 * e.mu))),
+    Inequality("sc-step", "ε_{τ+1} ≤ (1 − 2μη) ε_τ + (L/2)η² E‖g‖²", a.STRONGLY, gap_step,
+               noise_along("grad_norm_sq", 1)),
+    Inequality("dist-step", "d_{τ+1} ≤ (1 − 2μη) d_τ + η² E‖g‖²", a.STRONGLY, distance_step,
+               noise_along("distance_sq", 4)),
+    Inequality("step-sum", "S_1 ≤ c(1 + ∫_1^T u^{−p} du)", (a.POLYNOMIAL,), step_sum),
+    Inequality("sc-product", "Π (1 − 2μη_k) ≤ exp(−2μS_1)", (*a.STRONGLY, a.CONTRACTS), product),
 )
 # fmt: on

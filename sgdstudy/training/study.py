@@ -70,20 +70,23 @@ class Study:
         self.require_fit(self.batch)
 
         self.notes: list[str] = []
-        self.optimizer, scales = self.optimizer.resolve(problem, self.batch, self.scales())
+        schedule = as_schedule(schedule)
+        self.optimizer, scales = self.optimizer.resolve(problem, self.batch, self.scales(schedule.lr == AUTO))
         scales = replace(scales, doublings=((problem.n - 1) // self.batch).bit_length())
-        self.schedule, notes = as_schedule(schedule).resolve(scales)
+        self.schedule, notes = schedule.resolve(scales)
         self.notes += notes
         self.plan = self.make_plan()
 
     def require_fit(self, batch: int) -> None:
         sizing.require_fit(self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu")
 
-    def scales(self) -> Scales:
+    def scales(self, automatic: bool) -> Scales:
         """Plain SGD's: η = 1/(2L_b), which keeps E‖θ − θ*‖² bounded on a convex problem."""
         constants, factor = self.problem.constants, self.sampler.factor(self.batch)
         if not constants.L > 0:
-            raise InputError(f"The curvature at θ_0 is {constants.L}. Start the module from other weights.")
+            if automatic:
+                raise InputError(f"The curvature at θ_0 is {constants.L}, which suggests no step. Give schedule.lr.")
+            return Scales(1.0, self.steps)
         lr = 1 / (2 * constants.expected_smoothness(factor))
         if not self.problem.convex:
             # Curvature grows in training, and a small batch's noise adds to it.
