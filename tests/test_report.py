@@ -110,7 +110,7 @@ def test_a_step_sweep_compares_schedules_at_their_best(tmp_path):
     sweep = make_sweep(tmp_path, grid, steps=500, batch=4, seeds=8)
     best, other = sweep_sections(sweep)[0].table[1:]
     assert (best[0], best[1], best[3]) == ("schedule=constant", "0.02", "")
-    assert other[3] == "On the grid's edge: try larger steps."
+    assert other[3] == "On the grid's edge: add more steps."
     write_sweep_report(sweep)
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "diverged" in page

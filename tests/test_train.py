@@ -193,3 +193,19 @@ def test_bad_problems():
     ]:
         with pytest.raises(InputError, match=message):
             make()
+
+
+def test_the_meters_do_not_share_a_name_with_the_modules_own_log(tmp_path):
+    import lightning
+
+    class Logs(sgdstudy.PlainModule):
+        def training_step(self, batch, index):
+            self.log("batch_loss", -1.0)
+            return super().training_step(batch, index)
+
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu", "max_epochs": 1}
+    logger, meter = CSVLogger(tmp_path, name="", version=""), sgdstudy.callbacks.Suboptimality()
+    module = Logs(sgdstudy.Study(make_problem("ridge"), steps=6, loop="plain"))
+    lightning.Trainer(logger=logger, callbacks=[meter], log_every_n_steps=1, **options).fit(module)
+    table = pd.read_csv(tmp_path / "metrics.csv")
+    assert table["batch_loss"].dropna().tolist() == [-1] * 6 and (table["sgdstudy/batch_loss"].dropna() > 0).sum() == 6

@@ -89,8 +89,10 @@ class Journal(Probe):
                 points["two_batch_variance"] = _points(batch.series["two_batch_variance"])
                 points["noise_scale"] = dict(sorted((noise | _exact_noise_scale(exact)).items()))
             for name, values in points.items():
+                # The module may log a `loss` of its own, and two series must not share a name.
+                tag = f"sgdstudy/{name}" if name in self._trainer.callback_metrics else name
                 for step, value in values.items():
-                    meter.history.setdefault(name, {})[step] = rows[step][name] = value
+                    meter.history.setdefault(name, {})[step] = rows[step][tag] = value
         self._exact.clear()
         # `self.log` would keep only one step in `log_every_n_steps`.
         for logger in self._trainer.loggers if self._trainer.is_global_zero else []:

@@ -2,8 +2,7 @@
 
 import inspect
 import json
-from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -76,13 +75,13 @@ def build_problem(problem: Node, source: Node) -> Problem:
 def build_schedule(node: Node) -> Any:
     """`_target_` is a class or factory of schedules, or else a function of the step."""
     given = {name: value for name, value in node.items() if value != AUTO}
-    kind, of_the_step = target("schedule", node), False
+    kind, arguments = target("schedule", node), {name: v for name, v in given.items() if not name.startswith("_")}
     if inspect.isfunction(kind):
-        of_the_step = True
-        with suppress(TypeError):
-            inspect.signature(kind).bind(**{k: v for k, v in given.items() if not k.startswith("_")})
-            of_the_step = False
-    return make("schedule", given, **({"_partial_": True} if of_the_step else {}))
+        try:
+            inspect.signature(kind).bind(**arguments)
+        except TypeError:  # It still lacks the step.
+            return update_wrapper(partial(kind, **arguments), kind)
+    return make("schedule", given)
 
 
 def build_optimizer(node: Node) -> Any:

@@ -110,7 +110,11 @@ def unknown_key(loader: ConfigLoader, config_name: str, overrides: list[Override
             owners.append(f"{group}={name}")
     if owners:
         return InputError(f"{key} is not a key of this run. It needs {' or '.join(owners)}.")
-    added = f" Add a new one as +{key}=VALUE." if group in ("trainer", "logger", "callbacks") else ""
+    if key == "optimizer.lr":
+        return InputError("optimizer.lr is not a key. The schedule sets every optimiser's step: use schedule.lr.")
+    if key.startswith(("problem.module.", "problem.loss.")):
+        return InputError(f"{key} is not a key yet. Add it with a plus, as +{key}=VALUE.")
+    added = f" Add a new one as +{key}=VALUE." if group in ("trainer", "logger", "callbacks", "optimizer") else ""
     return InputError(f"{key} is not a key.{nearest(key, known)}{added} {HELP}")
 
 

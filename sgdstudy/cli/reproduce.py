@@ -19,16 +19,19 @@ if TYPE_CHECKING:
 ABOUT_THE_PROBLEM = re.compile(r"[+~]*(problem|data)\b")
 
 
-def problem_configs(command: Command, defaults: dict[str, list[str]] | None, asked: list[str]) -> list[Any]:
+def problem_configs(command: Command, defaults: Any, asked: list[str]) -> list[Any]:
     """The train config of each of an experiment's problems. `asked` holds the user's overrides, which win."""
     if defaults is None:
         return []
+    if not isinstance(defaults, dict | list):
+        raise InputError(f"experiment.problems={defaults!r} is not allowed. Give a list, as in [ridge,logistic].")
+    defaults = defaults if isinstance(defaults, dict) else dict.fromkeys(defaults)
     chosen = [text.partition("=")[2] for text in asked if text.startswith("problem=")]
     names = chosen[-1:] or list(defaults) or (["ridge"] if asked else [])
     keys = {text.partition("=")[0].lstrip("+~") for text in asked}
     configs = []
     for name in names:
-        own = defaults.get(name, [])
+        own = defaults.get(name) or []
         if "data" in keys and any(text.startswith("data=") for text in own):  # Its keys go with its data.
             own = [text for text in own if not text.startswith("data")]
         own = [text for text in own if text.partition("=")[0] not in keys]

@@ -58,7 +58,12 @@ class Chart:
 
 
 class InlineFigure(Figure):
-    """Shows itself in a notebook without pyplot."""
+    """Shows itself in a notebook without pyplot, and embeds TrueType fonts, as journals ask."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # A user's label may be in any script.
+            super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
         return encode(self, "png")
@@ -155,7 +160,5 @@ def draw(chart: Chart) -> Figure:
 def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     options: dict[str, Any] = {"dpi": 160, "pil_kwargs": {"compress_level": 3}} if kind == "png" else {}
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A user's label may be in any script.
-        figure.savefig(buffer, format=kind, **options)
+    figure.savefig(buffer, format=kind, **options)
     return buffer.getvalue()

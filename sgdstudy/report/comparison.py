@@ -25,7 +25,8 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
     """The gap by steps, and by samples."""
 
     def line(index: int, each: Pool, x: np.ndarray) -> Line:
-        label = (each.label(keys) or "all seeds") + ("" if each.status == "finished" else f" ({each.status})")
+        name = f"{each.values['schedule']}\n{each.formula}" if keys == ["schedule"] else each.label(keys)
+        label = (name or "all seeds") + ("" if each.status == "finished" else f" ({each.status})")
         gap = each.gaps.mean(1)
         gap[gap > 1e4 * gap[0]] = np.nan  # A diverging curve would flatten all the others.
         return Line(
@@ -159,7 +160,7 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
             continue
         at = int(np.nanargmin(final))
         edge = {0: "smaller", len(lr) - 1: "larger"}.get(at)
-        note = f"On the grid's edge: try {edge} steps." if edge else ""
+        note = f"On the grid's edge: add {edge if len(lr) > 2 else 'more'} steps." if edge else ""
         best.append(members[at])
         rows.append((final[at], [label or "all", f"{lr[at]:.4g}", with_error(final[at], error[at]), note]))
     table = [["Setting", "Best lr", f"Final {GAP}", ""], *(row for _, row in sorted(rows))]

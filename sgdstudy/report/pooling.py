@@ -19,6 +19,7 @@ class Pool:
 
     values: dict[str, Any]
     config: dict[str, Any]
+    formula: str
     status: str
     steps: np.ndarray
     samples: np.ndarray
@@ -60,6 +61,7 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
     return Pool(
         values,
         flatten(first.config),
+        first.summary["formula"].partition(" at τ")[0],
         status,
         steps,
         first.steps["samples"].to_numpy()[steps],

@@ -77,21 +77,22 @@ def safe_step(run: Run) -> dict[str, Any]:
             return {"value": None, "text": "unknown: no curvature was found."}
         value = 1 / curvature
         why = "1/L at the largest curvature measured: an estimate, not a guarantee"
-    return {"value": value, "text": f"schedule.lr below {value:.4g} ({why})."}
+    return {"value": value, "text": f"a constant step below {value:.4g} ({why})."}
 
 
 def noise_scale(run: Run) -> dict[str, Any]:
     """A ratio of means over the last quarter's measured steps."""
     variance, signal = (run.steps[name].to_numpy() for name in ("variance", "grad_norm_sq"))
     late = slice(int(0.75 * (len(signal) - 1)), None)
-    start = f"{variance[0] / signal[0]:.3g} at the start"
+    gap, ratio = run.steps["suboptimality"].to_numpy(), variance / signal
+    stages = [f"{ratio[0]:,.3g} at the start"]
+    if len(close := np.flatnonzero(gap < 0.01 * gap[0])) and close[0] < late.start and np.isfinite(ratio[close[0]]):
+        stages.append(f"{ratio[close[0]]:,.0f} once the gap is down to 1%")
     if run.status == "diverged" or not np.nansum(signal[late]) > 1e-20 * np.nansum(variance[late]):
-        return {"value": None, "text": f"{start}; none at the end."}
+        return {"value": None, "text": f"{', '.join(stages)}, and none at the end."}
     value = float(np.nansum(variance[late]) / np.nansum(signal[late]))
-    return {
-        "value": value,
-        "text": f"{start}, {value:,.{0 if value > 100 else 2}f} at the end. Batches far above it gain little.",
-    }
+    stages.append(f"{value:,.{0 if value > 100 else 1}f} at the end")
+    return {"value": value, "text": f"{', '.join(stages)}. A batch far above it gains little."}
 
 
 def facts(run: Run) -> dict[str, Any]:
