@@ -13,7 +13,7 @@ defaults:
 
 batch: 64 # or full, for gradient descent
 sampling: iid # iid (with replacement), distinct (no repeats in a batch) or shuffle (epochs)
-steps: auto # 10,000 for convex problems, 2,000 for networks
+steps: auto # 10,000 for convex problems, up to 2,000 for networks
 seeds: auto # 32, or fewer for a costly problem
 seed: 0
 measure:

@@ -149,7 +149,9 @@ class Problem:
     def tile(self, replicas: int) -> tuple[int, int]:
         """How many iterates and rows a full pass takes at once: it fits a CPU's cache, or fills a GPU."""
         numbers = 2**19 if self.device.type == "cpu" else 2**27
-        rows = min(self.n, max(64 if self.looped else 256, numbers // (self.sample_width * replicas)))
+        if self.looped:  # Each call has a high fixed cost, and takes one replica.
+            return replicas, min(self.n, max(64, 4 * numbers // self.sample_width))
+        rows = min(self.n, max(256, numbers // (self.sample_width * replicas)))
         return max(1, numbers // (rows * self.sample_width)), rows
 
     def batch_statistics(self, theta: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

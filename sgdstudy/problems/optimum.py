@@ -1,6 +1,7 @@
 """θ* of a linear model, by Newton's method with conjugate gradients. No Hessian is ever built."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,53 +38,68 @@ def evaluate(X: Any, y: np.ndarray, loss: Loss, l2: float, theta: np.ndarray) ->
     return Point(theta, float(value), residual @ X / len(y) + l2 * theta, losses, z, residual)
 
 
-def curvature(loss: Loss, y: np.ndarray, residual: np.ndarray) -> tuple[np.ndarray, Callable[..., Any]]:
-    """The diagonal of ∂²ℓ/∂z², and its product with a change of z."""
+def curvature(loss: Loss, y: np.ndarray, residual: np.ndarray, dtype: Any) -> tuple[np.ndarray, Callable[..., Any]]:
+    """The diagonal of ∂²ℓ/∂z², and its product with a change of z, all as [rows, outputs]."""
     if loss.code == MULTINOMIAL:
-        p = residual + (np.arange(len(residual))[:, None] == y)
-        return p * (1 - p), lambda dz: p * (dz - (p * dz).sum(0))
-    weight = abs(residual) * (1 - abs(residual)) if loss.code == BINARY else np.ones_like(residual)
+        p = np.ascontiguousarray(residual.T + (y[:, None] == np.arange(len(residual))), dtype)
+        return p * (1 - p), lambda dz: p * (dz - np.einsum("nk,nk->n", p, dz)[:, None])
+    weight = abs(residual.T) * (1 - abs(residual.T)) if loss.code == BINARY else np.ones_like(residual.T)
+    weight = weight.astype(dtype)
     return weight, lambda dz: weight * dz
 
 
-def newton_step(X: Any, y: np.ndarray, loss: Loss, l2: float, at: Point, squares: Any, rtol: float) -> Any:
-    """Solve H·step = ∇F. `squares` (X², or None) gives Jacobi scaling, which undoes uneven columns."""
-    weight, times = curvature(loss, y, at.residual)
-    shape, n = at.theta.shape, len(y)
+def newton_step(X: Any, y: np.ndarray, loss: Loss, l2: float, at: Point, squares: Any, rtol: float) -> np.ndarray:
+    """Solve H·step = ∇F in X's precision. `squares` (X², or None) gives a diagonal preconditioner."""
+    weight, times = curvature(loss, y, at.residual, X.dtype)
+    shape, n, length = at.theta.T.shape, len(y), np.linalg.norm(at.gradient)
 
     def hessian(flat: np.ndarray) -> np.ndarray:
-        return (times((X @ flat.reshape(shape).T).T) @ X / n).ravel() + l2 * flat
+        return (X.T @ (times(X @ flat.reshape(shape)) / n)).ravel() + l2 * flat
 
-    diagonal = np.ones(at.theta.size) if squares is None else (weight @ squares / n).ravel() + l2
+    # Scaling in full would scatter the many eigenvalues that a penalty leaves at l2.
+    diagonal = np.ones(at.theta.size, X.dtype) if squares is None else 0.01 * (squares.T @ weight / n).ravel() + l2
     diagonal[diagonal <= 0] = 1.0
-    scale = diagonal**-0.5
-    scaled = LinearOperator((len(scale),) * 2, lambda flat: scale * hessian(scale * flat), dtype=float)
-    limit = min(MAX_CG_STEPS, 10 * len(scale))
+    H, M = (LinearOperator((len(diagonal),) * 2, f, dtype=X.dtype) for f in (hessian, lambda v: v / diagonal))
     with np.errstate(all="ignore"):  # Once ∇F is all rounding, it may lie where a singular H is 0.
-        step = cg(scaled, scale * at.gradient.ravel(), rtol=rtol, maxiter=limit)[0]
-    return (scale * step).reshape(shape) if np.isfinite(step).all() else np.zeros(shape)
+        unit = (at.gradient.T / length).ravel().astype(X.dtype)
+        step = cg(H, unit, rtol=rtol, maxiter=min(MAX_CG_STEPS, 10 * len(diagonal)) if length else 1, M=M)[0]
+    return length * step.reshape(shape).T.astype(float) if np.isfinite(step).all() else np.zeros_like(at.theta)
+
+
+def line_search(point: Callable[[np.ndarray], Point], at: Point, step: np.ndarray, slack: float) -> list[Point]:
+    """The full step and the first of its halves that lowers F enough; empty if none does."""
+    full, fall = point(at.theta - step), 1e-4 * np.sum(step * at.gradient)
+    for length in 0.5 ** np.arange(40):
+        trial = full if length == 1 else point(at.theta - length * step)
+        if trial.value <= at.value - length * fall + slack:
+            return [full, trial]
+    return []
 
 
 def solve(X: Any, y: np.ndarray, loss: Loss, l2: float, outputs: int, precondition: bool) -> Solution:
-    squares = X * X if precondition else None
-    at = evaluate(X, y, loss, l2, np.zeros((outputs, X.shape[1])))
-    scale, last = at.value, np.inf
+    point = partial(evaluate, X, y, loss, l2)
+    at = point(np.zeros((outputs, X.shape[1])))
+    scale, first_slope, last, blend = at.value, np.linalg.norm(at.gradient) or 1.0, np.inf, at.residual
+    # A large, well-conditioned problem gets its Newton directions in float32. F and ∇F never are.
+    quick = X.size * outputs > 10**7 and l2 > 1e-6 * (X * X).sum() / len(y)
+    rows = X.astype(np.float32) if quick else X
+    squares = rows * rows if precondition else None
     for _ in range(MAX_NEWTON_STEPS):
-        step = newton_step(X, y, loss, l2, at, squares, rtol=1e-2 if l2 else 1e-6)
+        # Far from θ* a rough solve is cheaper, and overshoots less.
+        rough = float(np.clip((np.linalg.norm(at.gradient) / first_slope) ** 0.25, 1e-2, 0.5))
+        step = newton_step(rows, y, loss, l2, at._replace(residual=blend), squares, rough if l2 else 1e-6)
         decrement = abs(float(np.sum(step * at.gradient)))
-        settled = decrement <= 1e-14 * scale
-        if decrement <= 1e-29 * scale or (settled and decrement > last / 2):
+        if decrement <= (1e-20 if quick else 1e-29) * scale or last / 2 < decrement <= 1e-18 * scale:
             break
         if l2 == 0 and loss.curvature < 1 and decrement < 1e-10:
             # F has all but stopped falling. If Newton still moves the margins, θ is off to infinity.
             dz = X @ step.T
             if np.max(np.ptp(dz, axis=1) if outputs > 1 else abs(dz)) > 0.3:
                 return Solution(at, decrement, exists=False)
-        for length in 0.5 ** np.arange(40):
-            trial = evaluate(X, y, loss, l2, at.theta - length * step)
-            if trial.value <= at.value - 1e-4 * length * decrement + 1e-13 * scale:
-                break
-        else:
+        if not (found := line_search(point, at, step, slack=1e-13 * scale)):
             break
-        at, last = trial, decrement
+        (full, at), last = found, decrement
+        # A long row that is well classified has no curvature, until a step flips it. So H is taken at
+        # probabilities that remember where the full steps led. That fades once those are accepted.
+        blend = at.residual + (0.2 if l2 else 0) * ((blend + full.residual) / 2 - at.residual)
     return Solution(at, decrement, exists=True)

@@ -145,7 +145,7 @@ def draw(chart: Chart) -> Figure:
                 axis.set_minor_locator(NullLocator())
         axes.grid(color="#e4e4e4", linewidth=0.6)
         axes.set_axisbelow(True)
-        axes.set_title(chart.title[:80], x=0, y=1.02, ha="left", fontsize=9, fontweight="bold")
+        axes.set_title(chart.title[:80], x=0, y=1.02, ha="left", fontsize=10)
         named = [line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")]
         if named:
             named = [named[i] for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))]

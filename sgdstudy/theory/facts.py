@@ -85,7 +85,7 @@ def noise_scale(run: Run) -> dict[str, Any]:
     variance, signal = (run.steps[name].to_numpy() for name in ("variance", "grad_norm_sq"))
     late = slice(int(0.75 * (len(signal) - 1)), None)
     gap, ratio = run.steps["suboptimality"].to_numpy(), variance / signal
-    stages = [f"{ratio[0]:,.3g} at the start"]
+    stages = [f"{ratio[0]:,.{0 if ratio[0] > 100 else 1}f} at the start"]
     if len(close := np.flatnonzero(gap < 0.01 * gap[0])) and close[0] < late.start and np.isfinite(ratio[close[0]]):
         stages.append(f"{ratio[close[0]]:,.0f} once the gap is down to 1%")
     if run.status == "diverged" or not np.nansum(signal[late]) > 1e-20 * np.nansum(variance[late]):

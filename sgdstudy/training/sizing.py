@@ -22,14 +22,15 @@ def step_cost(problem: Problem, batch: np.ndarray | int) -> np.ndarray:
 
 
 def default_steps(problem: Problem) -> int:
-    return 10_000 if problem.convex else 2_000
+    """Seeds that run one at a time are slow, and small data is learnt early."""
+    return 10_000 if problem.convex else 500 if problem.looped and problem.n < 5000 else 2_000
 
 
 def default_seeds(problem: Problem) -> int:
     """32, or fewer where a default run would otherwise be slow."""
     each = default_steps(problem) * step_cost(problem, 64) + 6 * problem.exact_cost
-    budget = (120 if problem.convex else 20) * SECOND
-    return next((seeds for seeds in (32, 16, 8, 4) if seeds * each <= budget), 4 if each < budget * 2 else 2)
+    budget = (120 if problem.convex else 10 if problem.looped else 20) * SECOND
+    return next((seeds for seeds in (32, 16, 8, 4) if seeds * each <= budget), 4 if each < budget else 2)
 
 
 def spaced(count: int, last: int) -> np.ndarray:
@@ -45,7 +46,8 @@ def rows_to_keep(problem: Problem, batch: np.ndarray, replicas: int, every: int 
     """`Plan.keep`. With no `every`, measuring costs about as much as training, or is cheap."""
     steps = len(batch)
     if every is None:
-        budget = max(CHEAP / replicas, step_cost(problem, batch).sum())
+        training = step_cost(problem, batch).sum()
+        budget = training / 2 if problem.looped else max(CHEAP / replicas, training)
         affordable = int(budget / problem.exact_cost)
         measured = spaced(affordable if affordable > steps else int(np.clip(affordable, 6, 400)), steps)
     else:
