@@ -19,8 +19,8 @@ from sgdstudy.cli.train import main
 
 SCRIPT = str(Path(__file__).parents[1] / "scripts" / "train.py")
 SMALL = ["problem=ridge", "steps=60", "seeds=2", "device=cpu", "measure.exact_curve=false"]
-# 512 seeds make a block of 1,024 steps, so this run has five.
-BLOCKS = ["problem=ridge", "steps=5000", "seeds=512", "device=cpu", "measure.exact_curve=false"]
+# 256 seeds make a block of 1,024 steps, so this run has five.
+BLOCKS = ["problem=ridge", "steps=5000", "seeds=256", "device=cpu", "measure.exact_curve=false"]
 
 
 def command(*arguments, program=SCRIPT):

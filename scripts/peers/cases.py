@@ -18,7 +18,7 @@ from peers import jax_study, loops
 import sgdstudy
 from sgdstudy import data, schedules
 
-LR, L2, ROUNDS = 0.01, 0.01, 5
+LR, L2, ROUNDS = 0.01, 0.01, 4
 DATA = Path(os.environ.get("SGDSTUDY_TEST_DATA", "datasets"))
 Row = dict[str, Any]
 
@@ -31,7 +31,7 @@ def side_by_side(*runs: Callable[[], Any], rounds: int = ROUNDS) -> list[float]:
         run()
         return time.perf_counter() - start
 
-    return np.min([[seconds(run) for run in runs] for _ in range(rounds + 1)][1:], axis=0).tolist()
+    return np.min([[seconds(run) for run in runs] for _ in range(rounds + 1)][-max(rounds, 1) :], axis=0).tolist()
 
 
 @cache
@@ -157,7 +157,7 @@ def loop() -> Iterator[Row]:
         ("CNN, 8 × 8", network("cnn", "digits"), 1, 1000, "sgd"),
         ("CNN, 8 × 8", network("cnn", "digits"), 4, 500, "sgd"),
         ("MLP 784-128-10", network("mlp", "images", hidden=128), 8, 500, "sgd"),
-        ("CNN, 28 × 28", network("cnn", "images"), 2, 500, "sgd"),
+        ("CNN, 28 × 28", network("cnn", "images"), 1, 600, "sgd"),
     ]
     for label, problem, seeds, steps, optimizer in cases:
         mine, theirs = (
@@ -209,10 +209,10 @@ def commands() -> Iterator[Row]:
     baseline = seconds("-c", "import lightning")
     yield {"command": 'python -c "import lightning"', "seconds": baseline, "× the import": 1.0}
     quick = ["train.py --help", "train.py bacth=8", "train.py", "train.py report=false"]
-    longer = [f"train.py problem={name}" for name in ("ridge", "mlp", "cnn")]
+    longer = [f"train.py problem={name}" for name in ("mlp", "cnn")]
     for line in [*quick, *longer, "reproduce.py experiment=batch_variance problem=logistic"]:
         script, *arguments = line.split()
-        taken = seconds(scripts / script, *arguments, rounds=3 if line in quick else 1)
+        taken = seconds(scripts / script, *arguments, rounds=2 if line in quick else 0)
         yield {"command": line, "seconds": taken, "× the import": taken / baseline}
 
 

@@ -48,7 +48,7 @@ class Stepper:
         self.keys = plan.sampler.keys(replicas).to(problem.device)
         self.theta = problem.initial().repeat(len(replicas), 1)
         self.total = torch.zeros_like(self.theta, dtype=torch.float64)
-        self.room = 2**19 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
+        self.room = 2**18 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
 
     def step(self, start: int, stop: int) -> Chunk:
         """Make updates start … stop − 1, which share one batch size."""

@@ -6,35 +6,48 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from sgdstudy.compiled import compiled, inlined
+from sgdstudy.compiled import compiled, inlined, inlined_in_order
 from sgdstudy.problems.losses import SQUARED
 from sgdstudy.steppers.links import link, scalar_spread
 from sgdstudy.steppers.simd import LANES, lane_sum, load, splat, store
 
 EXACT = ("suboptimality", "loss", "grad_norm_sq", "distance_sq", "variance", "batch_variance")
+STRIP = 2 * LANES
 TILE = 240  # Not a power of two, whose strides would collide in the cache.
 
 
 @inlined
-def sparse_product(data: Any, first: int, by_row: ndarray, by_column: ndarray, transposed: bool) -> None:
-    """by_row += X·by_column, or by_column += Xᵀ·by_row, for the rows of X from `first` on."""
-    _, indptr, indices, values = data
-    for i in range(len(by_row)):
-        for entry in range(indptr[first + i], indptr[first + i + 1]):
-            value, column = values[entry], indices[entry]
-            if transposed:
-                for j in range(by_row.shape[1]):
-                    by_column[column, j] += value * by_row[i, j]
-            else:
-                for j in range(by_row.shape[1]):
-                    by_row[i, j] += value * by_column[column, j]
+def sparse_outputs(data: Any, first: int, W: ndarray, z: ndarray) -> None:
+    """z = X·W for the rows of X from `first` on. Both are a multiple of STRIP wide."""
+    (_, indptr, indices, values), wide = data, W.shape[1]
+    for i in range(len(z)):
+        for j in range(0, wide, STRIP):
+            z0 = z1 = splat(0.0)
+            for entry in range(indptr[first + i], indptr[first + i + 1]):
+                value, at = splat(values[entry]), np.int64(indices[entry]) * wide + j
+                z0, z1 = z0 + value * load(W, at), z1 + value * load(W, at + LANES)
+            store(z, i * wide + j, z0)
+            store(z, i * wide + j + LANES, z1)
 
 
 @inlined
-def transpose(source: ndarray, target: ndarray) -> None:
-    for start in range(0, len(source), 32):
-        for j in range(source.shape[1]):
-            for i in range(np.uint64(start), np.uint64(min(start + 32, len(source)))):
+def sparse_pullback(data: Any, first: int, r: ndarray, G: ndarray) -> None:
+    """G += Xᵀ·r, likewise."""
+    (_, indptr, indices, values), wide = data, G.shape[1]
+    for i in range(len(r)):
+        for j in range(0, wide, STRIP):
+            r0, r1 = load(r, i * wide + j), load(r, i * wide + j + LANES)
+            for entry in range(indptr[first + i], indptr[first + i + 1]):
+                value, at = splat(values[entry]), np.int64(indices[entry]) * wide + j
+                store(G, at, load(G, at) + value * r0)
+                store(G, at + LANES, load(G, at + LANES) + value * r1)
+
+
+@inlined_in_order
+def transpose(source: ndarray, target: ndarray, rows: int, columns: int) -> None:
+    for start in range(0, rows, 16):
+        for j in range(np.uint64(columns)):
+            for i in range(np.uint64(start), np.uint64(min(start + 16, rows))):
                 target[j, i] = source[i, j]
 
 
@@ -59,22 +72,22 @@ def full_pass(model: Any, iterates: ndarray, directions: ndarray, f_star: float)
     (count, size), n, classes = iterates.shape, len(table), table.shape[1] - 3
     wide, d = count * classes, size // classes
     W, G = iterates.reshape(wide, d), np.zeros((wide, d))
-    W_T, G_T = np.empty((d if sparse else 0, wide)), np.zeros((d if sparse else 0, wide))
+    padded = -(-wide // STRIP) * STRIP if sparse else 0  # Sparse products run across the iterates.
+    W_T, G_T, strips = np.zeros((d, padded)), np.zeros((d, padded)), np.zeros((TILE, padded))
     if sparse:
-        transpose(W, W_T)
-    product, buffers = np.empty((0 if sparse else wide, d)), np.empty((2, wide * TILE))
+        transpose(W, W_T, wide, d)
+    product, buffer = np.empty((0 if sparse else wide, d)), np.empty(wide * TILE)
     y, row_sq, linear, factor = np.empty(TILE), np.empty(TILE), np.empty(TILE), np.ones(TILE)
     value, second = np.zeros(count), np.zeros(count)
 
     for first in range(0, n, TILE):
         rows = min(TILE, n - first)
-        z, z_T = buffers[0, : wide * rows].reshape(wide, rows), buffers[1, : wide * rows].reshape(rows, wide)
+        z, z_T = buffer[: wide * rows].reshape(wide, rows), strips[:rows]
         for i in range(rows):
             y[i], row_sq[i] = table[first + i, 0], table[first + i, 1]
         if sparse:
-            z_T.fill(0.0)
-            sparse_product(data, first, z_T, W_T, False)
-            transpose(z_T, z)
+            sparse_outputs(data, first, W_T, z_T)
+            transpose(z_T, z, rows, wide)
         else:
             np.dot(W, X[first : first + rows].T, z)
         by_iterate = z.reshape(count, classes, rows)
@@ -87,15 +100,15 @@ def full_pass(model: Any, iterates: ndarray, directions: ndarray, f_star: float)
                     total += by_iterate[m, k, i] ** 2 * row_sq[i]
             second[m] += total
         if len(directions) and sparse:
-            transpose(z, z_T)
-            sparse_product(data, first, z_T, G_T, True)
+            transpose(z, z_T, wide, rows)
+            sparse_pullback(data, first, z_T, G_T)
         elif len(directions):
             np.dot(z, X[first : first + rows], product)
             for j in range(wide):
                 for c in range(d):
                     G[j, c] += product[j, c]
     if sparse:
-        transpose(G_T, G)
+        transpose(G_T, G, d, wide)
 
     sums, out = G.reshape(count, size), np.empty((len(EXACT), count))
     used = directions if len(directions) else iterates

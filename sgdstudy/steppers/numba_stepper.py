@@ -120,7 +120,7 @@ class NumbaStepper(Stepper):
                 own.form, theta, own.in_eigenbasis(directions) if len(directions) else theta, f_star
             )
         else:
-            at_once = max(1, (64 if self.problem.sparse else 256) // own.outputs)
+            at_once = max(1, (32 if self.problem.sparse else 256) // own.outputs)
             tiles = [slice(first, first + at_once) for first in range(0, len(iterates), at_once)]
             out = np.hstack(
                 [cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles]

@@ -58,12 +58,12 @@ def rows_to_keep(problem: Problem, batch: np.ndarray, replicas: int, every: int 
     return keep
 
 
-def block_ends(cost: np.ndarray, seeds: int, device: torch.device) -> list[int]:
+def block_ends(cost: np.ndarray, readings: np.ndarray, device: torch.device) -> list[int]:
     """Where each block stops: soon enough for progress to show, and before its readings outgrow memory."""
     on_gpu = device.type == "cuda"
     by_time = cost / (BLOCK * (GPU_SPEEDUP if on_gpu else 1))
-    by_memory = seeds / (2**22 if on_gpu else 2**19)
-    blocks = np.cumsum(np.maximum(by_time, max(by_memory, 1 / 2000 if on_gpu else 0))).astype(np.int64)
+    by_memory = readings / (2**25 if on_gpu else 2**21)
+    blocks = np.cumsum(np.maximum(by_time, by_memory).clip(min=1 / 2000 if on_gpu else 0)).astype(np.int64)
     ends = 1 + np.flatnonzero(np.diff(blocks, prepend=0)[:-2])
     return [*ends.tolist(), len(cost)]
 

@@ -126,7 +126,8 @@ class Study:
     def blocks(self, start: int = 0) -> list[tuple[int, int]]:
         """Rows from `start` on, in blocks whose ends do not depend on where the run began."""
         device = self.device if self.loop == "blocks" else torch.device("cpu")
-        ends = [end for end in sizing.block_ends(self.cost, self.seeds, device) if end > start]
+        readings = self.seeds * np.where(self.plan.keep, 8, 4)  # About how many numbers each row yields.
+        ends = [end for end in sizing.block_ends(self.cost, readings, device) if end > start]
         return list(zip([start, *ends], ends, strict=False))
 
     def groups(self) -> list[range]:
