@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sgdstudy.errors import InputError, require_choice, require_integer, require_number
+from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems import Problem
 from sgdstudy.problems.network import trainable
 from sgdstudy.schedules import AUTO, Scales
@@ -198,7 +199,7 @@ class PerReplica(Optimizer):
             self.theta[replica] = self.flat(replica)
 
     def flat(self, replica: int) -> Tensor:
-        return torch.cat([parameter.detach().reshape(-1) for parameter in self.owned[replica]])
+        return flatten([parameter.detach() for parameter in self.owned[replica]])
 
     def hand_over(self, replica: int, gradient: Tensor) -> None:
         for parameter, part in zip(self.owned[replica], gradient.clone().split(self.sizes), strict=True):

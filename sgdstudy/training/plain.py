@@ -12,6 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 from sgdstudy.callbacks.probe import Probe, Update
 from sgdstudy.errors import InputError
+from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems.network import trainable
 from sgdstudy.steppers.base import Chunk, Stepper
 from sgdstudy.steppers.plan import CHECKPOINT
@@ -80,7 +81,8 @@ class PlainModule(LightningModule):
 class Follower(Stepper):
     """A stepper whose updates Lightning has already made, so that they are measured like any others."""
 
-    def start(self) -> None:
+    def __init__(self, study: Study) -> None:
+        super().__init__(study.problem.to(study.device, study.dtype), study.plan, range(1))
         self.seen: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
 
     def see(self, step: int, update: Update, theta: Tensor, gradient: Tensor) -> None:
@@ -109,8 +111,7 @@ class PlainReadings(Callback):
         module.supplies_readings = True  # type: ignore[assignment]
         study, self.module, self.step = module.study, module, module.start
         self.probe, self.blocks = Probe(on_update=self.see), study.blocks(module.start)
-        self.follower = Follower(study.problem.to(study.device, study.dtype), study.plan, range(1))
-        self.follower.start()
+        self.follower = Follower(study)
         if module.resumed:
             self.follower.load_state_dict(module.resumed)
         self.team = Team([self.follower], study.plan, [range(1)])
@@ -121,7 +122,7 @@ class PlainReadings(Callback):
 
     def see(self, update: Update) -> None:
         parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(self.module.network)]
-        self.follower.see(self.step, update, self.weights(), torch.cat([part.reshape(-1) for part in parts]))
+        self.follower.see(self.step, update, self.weights(), flatten(parts))
         self.step += 1
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
