@@ -35,7 +35,8 @@ def test_the_config_has_the_options_and_defaults_of_python(name):
 
 
 def test_importing_is_light():
-    code = "import sys, sgdstudy.data; print(*{'duckdb', 'pandas', 'sklearn', 'torchvision'} & set(sys.modules))"
+    heavy = {"arff", "duckdb", "pandas", "python_calamine", "sklearn", "torchvision"}
+    code = f"import sys, sgdstudy.data; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
@@ -157,6 +158,16 @@ def test_bad_options_are_refused(name, options, message):
 def test_own_arrays_keep_their_values_and_type(X, dtype):
     X, y = checked_arrays(X, pd.Series(["yes", "no"]), classify=True)
     assert (X.tolist(), X.dtype, y.tolist(), y.dtype) == ([[1, 2], [3, 4]], dtype, [1, 0], np.int64)
+
+
+def test_many_classes_pass_as_codes_or_as_text():
+    X, codes = np.ones((200, 1)), np.arange(200) % 30
+    assert_array_equal(checked_arrays(X, codes, classify=True)[1], codes)
+    with pytest.raises(InputError, match=r"continuous.*y\.astype\(str\)"):
+        checked_arrays(X, 3 * codes, classify=True)
+    assert checked_arrays(X, (3 * codes).astype(str), classify=True)[1].max() == 29
+    with pytest.raises(InputError, match="200 values in 200 rows"):
+        checked_arrays(X, np.arange(200), classify=True)
 
 
 def test_sparse_arrays_are_made_canonical_in_a_copy():

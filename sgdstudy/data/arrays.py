@@ -20,7 +20,15 @@ def checked_arrays(X: Any, y: Any, *, classify: bool) -> tuple[Matrix, np.ndarra
     """
     X, y = checked_features(X), checked_target(y, classify=classify)
     require_same_rows(X, y)
-    return X, np.searchsorted(classes_of(y), y).astype(np.int64) if classify else y
+    if not classify:
+        return X, y
+    classes = classes_of(y, declared=_is_encoded(y), way_to_declare="give them as text: y.astype(str)")
+    return X, np.searchsorted(classes, y).astype(np.int64)
+
+
+def _is_encoded(y: np.ndarray) -> bool:
+    """Whether y is the integers 0 … K−1, as `load` returns labels of any kind."""
+    return y.dtype.kind in "iu" and y.min() == 0 and len(np.unique(y)) - 1 == y.max()
 
 
 def require_same_rows(X: Matrix, y: np.ndarray) -> None:
@@ -68,28 +76,38 @@ def checked_target(y: Any, *, classify: bool) -> np.ndarray:
     return y if classify else np.ascontiguousarray(y, dtype=np.float64)
 
 
-def classes_of(y: np.ndarray) -> np.ndarray:
-    """The sorted labels of a target that a classifier can learn."""
+def classes_of(y: np.ndarray, *, declared: bool = False, way_to_declare: str = "") -> np.ndarray:
+    """The sorted labels of a target that a classifier can learn. Numbers `declared` as classes count as text."""
     classes = np.unique(y)
     count, n = len(classes), len(y)
     if count < 2:
         raise InputError(
             f"The target is {listed(classes)} in all {n} training rows, and a classifier needs two classes. "
-            "Check data.target, or keep more rows if data.rows is set."
+            "Pick another target, or keep more rows if data.rows is set."
         )
+    found = f"The target takes {count} values in {n} rows ({listed(classes, 4)})"
     is_text = classes.dtype.kind == "U"
-    fractional = classes.dtype.kind == "f" and count > 2 and bool(np.any(classes % 1))
-    if fractional or count > max(FEW_CLASSES, n / 2 if is_text else min(n / 10, MOST_NUMBERED_CLASSES)):
+    if not (is_text or declared) and _looks_continuous(classes, n):
+        can_declare = way_to_declare and could_be_classes(y)
         raise InputError(
-            f"The target takes {count} values in {n} rows ({listed(classes, 4)}), so it looks "
-            + (
-                "like an identifier, not classes. Pick another data.target."
-                if is_text
-                else "continuous, and classification needs classes. Use problem=ridge, or pick another "
-                "data.target. If these are classes, give them as text."
-            )
+            f"{found}, so it looks continuous, and classification needs classes. Use problem=ridge (Ridge in Python)."
+            + (f" If these are classes, {way_to_declare}" if can_declare else "")
+        )
+    if not could_be_classes(y):
+        raise InputError(
+            f"{found}, so it looks like an identifier: past {FEW_CLASSES} classes, there must be two rows for each. "
+            "Pick another target, or train on more rows."
         )
     return classes
+
+
+def could_be_classes(y: np.ndarray) -> bool:
+    return 2 <= len(np.unique(y)) <= max(FEW_CLASSES, len(y) / 2)
+
+
+def _looks_continuous(values: np.ndarray, rows: int) -> bool:
+    fractional = values.dtype.kind == "f" and len(values) > 2 and bool(np.any(values % 1))
+    return fractional or len(values) > max(FEW_CLASSES, min(rows / 10, MOST_NUMBERED_CLASSES))
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:

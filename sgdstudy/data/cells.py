@@ -27,6 +27,8 @@ def without(column: pa.ChunkedArray, words: tuple[str, ...]) -> pa.ChunkedArray:
 
 def without_blanks(table: pa.Table) -> pa.Table:
     """Trim the cells, and drop the rows and columns that hold nothing at all."""
+    if not table.num_columns:
+        return table
     table = pa.table([without(column, ()) for column in table.columns], table.column_names)
     table = table.filter(reduce(pc.or_, map(pc.is_valid, table.columns)))
     return table.select([i for i, column in enumerate(table.columns) if column.null_count < len(column)])

@@ -30,3 +30,5 @@ class Source:
     test: tuple[np.ndarray, np.ndarray] | None = None  # An official test split.
     as_stored: bool = False  # By default, neither standardised nor given an intercept.
     has_gaps: bool = False  # NaN marks an empty cell, to be filled.
+    has_classes: bool = False  # The user or the file says that the target's values are classes.
+    declare_classes: str = ""  # The override with which the user can say so.

@@ -19,12 +19,20 @@ from scipy import sparse
 from sgdstudy.data.arrays import require_same_rows
 from sgdstudy.data.dataset import Source
 from sgdstudy.data.memory import require_memory
-from sgdstudy.data.options import FileOptions
-from sgdstudy.data.wording import listed, reason
+from sgdstudy.data.options import FORMATS, FileOptions
+from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override, reason
 from sgdstudy.errors import InputError
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-SUFFIXES = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
+SUFFIXES = {
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel"),
+    ".arff": "arff",
+    ".npz": "npz",
+}
+BINARY = ("parquet", "excel", "npz")
+ARFF_START = re.compile(r"\s*@relation\s", re.IGNORECASE)
 LIBSVM_ROW = re.compile(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s+(\d+|qid):")
 # What the libraries raise on a damaged file, or on one of another format.
 UNREADABLE = (
@@ -38,7 +46,6 @@ UNREADABLE = (
     zipfile.BadZipFile,
 )
 CELL_OVERHEAD = 3  # Bytes in memory for each byte of delimited text.
-FEWER_ROWS = "Save a file with fewer rows or columns."
 
 
 def read(options: FileOptions, classify: bool) -> Source:
@@ -50,7 +57,7 @@ def read(options: FileOptions, classify: bool) -> Source:
     kind = options.format or SUFFIXES.get(suffix)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            if kind not in ("parquet", "npz"):
+            if kind not in BINARY:
                 path = _plain_copy(path, Path(folder, "text"), options)
                 kind = kind or _text_format(path)
             options.require_fit(kind)
@@ -60,12 +67,12 @@ def read(options: FileOptions, classify: bool) -> Source:
     except UnicodeError as error:
         raise InputError(
             f"{options.path} is not {options.encoding} text ({reason(error)}). Set data.encoding (cp1252 and "
-            "utf-16 are usual on Windows), or save it as LIBSVM, CSV, Parquet or NPZ."
+            f"utf-16 are usual on Windows), or set data.format if it is not text ({listed(BINARY)})."
         ) from None
     except UNREADABLE as error:
         raise InputError(
             f"{options.path} could not be read as {kind or 'text'} ({reason(error)}). "
-            "Repair the file, or set data.format to libsvm, csv, parquet or npz."
+            f"Repair the file, or set data.format to one of: {listed(list(FORMATS))}."
         ) from None
     return replace(source, notes=(f"{Path(options.path).name} ({kind}): {source.notes[0]}", *source.notes[1:]))
 
@@ -93,7 +100,26 @@ def _plain_copy(path: Path, copy: Path, options: FileOptions) -> Path:
 
 def _text_format(path: Path) -> str:
     with path.open(encoding="utf-8") as lines:
-        return "libsvm" if any(map(LIBSVM_ROW.match, islice(lines, 1000))) else "csv"
+        head = list(islice(lines, 1000))
+    if any(map(ARFF_START.match, head)):
+        return "arff"
+    return "libsvm" if any(map(LIBSVM_ROW.match, head)) else "csv"
+
+
+def _unpacked_size(path: Path) -> int:
+    with zipfile.ZipFile(path) as archive:
+        return sum(entry.file_size for entry in archive.infolist())
+
+
+def _with_declared_classes(source: Source, target: str, options: FileOptions) -> Source:
+    """Outside a table, only the target can be declared categorical."""
+    declare = override("categorical", f"[{as_value(target)}]")
+    if options.categorical not in ((), (target,)):
+        raise InputError(
+            f"data.categorical lists {listed(options.categorical)}, and in {options.path} it can only name "
+            f"the target. Leave it out, or give {declare}"
+        )
+    return replace(source, has_classes=bool(options.categorical), declare_classes=declare)
 
 
 def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
@@ -106,7 +132,7 @@ def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
     require_memory(f"One vector of {d} features", 8 * d, "Number the features without gaps.")
     X = sparse.csr_array((X.data, X.indices, X.indptr), (n, d))
     X.eliminate_zeros()
-    return Source(X, y, (f"{n} rows × {d} features.",), as_stored=True)
+    return _with_declared_classes(Source(X, y, (f"{n} rows × {d} features.",), as_stored=True), "y", options)
 
 
 def _csv(path: Path, options: FileOptions, classify: bool) -> Source:
@@ -132,9 +158,23 @@ def _parquet(path: Path, options: FileOptions, classify: bool) -> Source:
     return tables.encode(table.drop_columns(index), options, classify, notes)
 
 
+def _excel(path: Path, options: FileOptions, classify: bool) -> Source:
+    from sgdstudy.data import tables, workbooks
+
+    require_memory(str(path), _unpacked_size(path) if zipfile.is_zipfile(path) else path.stat().st_size, FEWER_ROWS)
+    table, notes = workbooks.read(path, options)
+    return tables.encode(table, options, classify, notes)
+
+
+def _arff(path: Path, options: FileOptions, classify: bool) -> Source:
+    from sgdstudy.data import tables, weka
+
+    table, nominal = weka.read(path, options)
+    return tables.encode(table, options, classify, [], nominal)
+
+
 def _npz(path: Path, options: FileOptions, classify: bool) -> Source:
-    with zipfile.ZipFile(path) as archive:
-        require_memory(str(path), sum(entry.file_size for entry in archive.infolist()), FEWER_ROWS)
+    require_memory(str(path), _unpacked_size(path), FEWER_ROWS)
     with np.load(path, allow_pickle=False) as archive:
         arrays = {key: np.asarray(archive[key]) for key in archive}
     held = listed([f"{key} {array.shape}" for key, array in arrays.items()])
@@ -160,7 +200,7 @@ def _npz(path: Path, options: FileOptions, classify: bool) -> Source:
     elif X.ndim == 4 and X.shape[3] in (1, 3) and X.shape[1] not in (1, 3):
         X = X.transpose(0, 3, 1, 2)
         notes.append("Took the last axis for the images' channels.")
-    return Source(X, y, tuple(notes))
+    return _with_declared_classes(Source(X, y, tuple(notes)), target, options)
 
 
-READERS = {"libsvm": _libsvm, "csv": _csv, "parquet": _parquet, "npz": _npz}
+READERS = {"libsvm": _libsvm, "csv": _csv, "parquet": _parquet, "excel": _excel, "arff": _arff, "npz": _npz}

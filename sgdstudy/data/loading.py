@@ -41,7 +41,7 @@ def load(name: str, *, classify: bool, network: bool = False, **options: Any) ->
         features.fill_gaps([X for X, _ in splits])
     splits = [(checked_features(X), checked_target(y, classify=classify)) for X, y in splits]
     if classify:
-        splits = _encode_labels(splits, notes)
+        splits = _encode_labels(splits, source, notes)
     parts = _prepare([X for X, _ in splits], source, chosen, network, notes)
     heldout = (parts[1], splits[1][1]) if len(splits) > 1 else None
     return Dataset(name, parts[0], splits[0][1], heldout, tuple(notes))
@@ -78,8 +78,9 @@ def _split(source: Source, options: Options, network: bool, notes: list[str]) ->
     return [(X[~held], y[~held]), (X[held], y[held])]
 
 
-def _encode_labels(splits: list[Rows], notes: list[str]) -> list[Rows]:
-    classes = classes_of(splits[0][1])
+def _encode_labels(splits: list[Rows], source: Source, notes: list[str]) -> list[Rows]:
+    way_to_declare = source.declare_classes and f"add {source.declare_classes}"
+    classes = classes_of(splits[0][1], declared=source.has_classes, way_to_declare=way_to_declare)
     notes.append(f"Classes 0 to {len(classes) - 1} are the labels {listed(classes)}.")
     encoded = []
     for X, y in splits:

@@ -11,10 +11,12 @@ TEXT = ("skip", "encoding")
 TABLE = ("target", "categorical", "drop", "missing")
 # The options that only some formats have.
 FORMATS = {
-    "libsvm": (*TEXT, "features"),
+    "libsvm": (*TEXT, "features", "categorical"),
     "csv": (*TEXT, *TABLE, "delimiter", "header", "decimal"),
     "parquet": (*TABLE, "decimal"),
-    "npz": ("target",),
+    "excel": (*TABLE, "sheet", "skip", "header", "decimal"),
+    "arff": (*TEXT, *TABLE),
+    "npz": ("target", "categorical"),
 }
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "whitespace": " "}
 
@@ -85,6 +87,7 @@ class FileOptions(Options):
     format: str | None = None
     sparse: bool | None = None
     features: int | None = None
+    sheet: str | int | None = None
     categorical: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()
     missing: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "?")

@@ -1,35 +1,44 @@
 """A table with named columns, to features and a target."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from sgdstudy.data import cells, columns
-from sgdstudy.data.columns import Column
+from sgdstudy.data import cells, columns, refusals, row_labels
+from sgdstudy.data.arrays import classes_of, could_be_classes
+from sgdstudy.data.columns import Column, Style
 from sgdstudy.data.dataset import Source
 from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import FileOptions
+from sgdstudy.data.refusals import Refusal
 from sgdstudy.data.wording import listed
 from sgdstudy.errors import InputError
 
+Block = tuple[np.ndarray, int]  # A column's numbers and 0, or each row's category and how many there are.
 
-def encode(table: pa.Table, options: FileOptions, classify: bool, notes: list[str]) -> Source:
-    """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category."""
+
+def encode(
+    table: pa.Table, options: FileOptions, classify: bool, notes: list[str], nominal: Collection[int] = ()
+) -> Source:
+    """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category.
+
+    `nominal` has the positions of the columns that the file itself declares as categories.
+    """
     if not (names := table.column_names):
         raise InputError(f"{options.path} has no columns. Check data.path.")
-    categorical = {_position("categorical", key, names) for key in options.categorical}
-    dropped = {_position("drop", key, names) for key in options.drop}
+    asked = {_position("categorical", key, names) for key in options.categorical}
+    categorical = asked | set(nominal)
+    dropped = {_position("drop", key, names) for key in options.drop} | (row_labels.positions(table) - asked)
     kept = [position for position in range(len(names)) if position not in dropped]
     where = max(kept, default=0) if options.target is None else _position("target", options.target, names)
-    if where != 0 and names[0] in ("", "Unnamed: 0"):  # As pandas and R save their row labels.
-        dropped.add(0)
+    dropped.discard(where)
     target, *inputs = (
-        columns.typed(names[position], position, table.column(position), options.missing)
-        for position in [where, *(other for other in kept if other != where and other not in dropped)]
+        columns.typed(table, position, names, options.missing)
+        for position in [where, *(other for other in kept if other != where)]
     )
-    dropped |= {column.position for column in inputs if column.values.null_count == table.num_rows}
-    inputs = [column for column in inputs if column.position not in dropped]
+    dropped |= {column.position for column in inputs if not column.filled}
+    inputs = [column for column in inputs if column.filled]
     labelled = target.values.is_valid().to_numpy()
     if not inputs or not labelled.any():
         raise InputError(
@@ -47,10 +56,18 @@ def encode(table: pa.Table, options: FileOptions, classify: bool, notes: list[st
     decimal = options.decimal or ("comma" if cells.uses_decimal_commas(text) else "point")
     if decimal == "comma":
         notes.append("Read commas as decimal marks.")
-    style = (decimal, options.decimal is not None)
+    style = Style(decimal, grouped=options.decimal is not None)
     y = _target(target, style, classify, where in categorical)
-    blocks = [_feature(column, style, column.position in categorical, labelled, notes) for column in inputs]
-    return Source(_assemble(blocks), y[labelled], tuple(notes), has_gaps=True)
+    features = [_feature(column, style, column.position in categorical, labelled, notes) for column in inputs]
+    refused = [feature for feature in features if isinstance(feature, Refusal)]
+    if isinstance(y, Refusal):
+        raise refusals.together([*refused, y], options)
+    if refused:
+        refused += _unfit_classes(target, y[labelled][: options.rows]) if classify else []
+        raise refusals.together(refused, options)
+    X = _assemble([feature for feature in features if not isinstance(feature, Refusal)])
+    declare = refusals.listing("categorical", options.categorical, [target.key])
+    return Source(X, y[labelled], tuple(notes), has_gaps=True, declare_classes=declare)
 
 
 def _position(option: str, key: str | int, names: Sequence[str]) -> int:
@@ -73,36 +90,50 @@ def _refuse_totals(table: list[Column]) -> None:
         raise InputError(f"The last row starts with {cell!r}, so it looks like a sum of the others. Remove it.")
 
 
-def _target(column: Column, style: tuple[str, bool], classify: bool, declared: bool) -> np.ndarray:
-    if not (classify and declared) and (numbers := columns.as_numbers(column, *style)) is not None:
-        return numbers
-    if not classify:
-        way_out = "Regression needs a numeric target: use problem=logistic, or pick another data.target."
-        raise columns.not_numbers(column, *style, way_out)
-    if not declared and columns.looks_numeric(column, columns.NUMBER_FIRST):
-        raise columns.not_numbers(column, *style, f"If it is a class, set data.categorical=[{column.key}].")
+def _target(column: Column, style: Style, classify: bool, declared: bool) -> np.ndarray | Refusal:
+    if column.is_nested:
+        return refusals.of_target(refusals.nested(column), column, classify)
+    if not (classify and declared):
+        if (numbers := columns.as_numbers(column, style)) is not None:
+            return numbers
+        if not classify or columns.looks_numeric(column, columns.NUMBER_FIRST):
+            return refusals.of_target(refusals.not_numbers(column, style), column, classify)
     return column.values.cast(pa.large_string()).to_numpy()
 
 
-def _feature(
-    column: Column, style: tuple[str, bool], declared: bool, rows: np.ndarray, notes: list[str]
-) -> tuple[np.ndarray, int]:
-    """The numbers and 0, or each row's category and how many there are."""
-    if not declared and (numbers := columns.as_numbers(column, *style)) is not None:
-        if gaps := np.isnan(numbers[rows]).sum():
-            notes.append(f"Filled {gaps} empty cells of {column.label} with the training rows' median.")
-        if len(numbers) > columns.FEW_CATEGORIES and numbers[0] in (0, 1) and np.all(np.diff(numbers) == 1):
-            notes.append(f"Kept {column.label}, which counts the rows; data.drop=[{column.key}] leaves it out.")
-        return numbers[rows], 0
-    if not declared and columns.looks_numeric(column):
-        way_out = f"If the column is not numeric, set data.categorical=[{column.key}] or data.drop=[{column.key}]."
-        raise columns.not_numbers(column, *style, way_out)
-    codes, levels = columns.as_categories(column, declared)
+def _unfit_classes(column: Column, y: np.ndarray) -> list[Refusal]:
+    """What the loader would say of the target next, so that it is said with the other refusals."""
+    try:
+        classes_of(y.astype(str) if y.dtype == object else y)
+    except InputError as error:
+        return [Refusal(str(error), "categorical", (column.key,)) if could_be_classes(y) else Refusal(str(error))]
+    return []
+
+
+def _feature(column: Column, style: Style, declared: bool, rows: np.ndarray, notes: list[str]) -> Block | Refusal:
+    if column.is_nested:
+        return refusals.nested(column)
+    if not declared:
+        if (numbers := columns.as_numbers(column, style)) is not None:
+            _describe_numbers(column, numbers, rows, notes)
+            return numbers[rows], 0
+        if columns.looks_numeric(column):
+            return refusals.not_numbers(column, style)
+        if columns.looks_like_identifier(column):
+            return refusals.identifier(column)
+    codes, levels = columns.as_categories(column)
     notes.append(f"Encoded {column.label} as {len(levels)} columns of 0 and 1: {listed(levels)}.")
     return codes[rows], len(levels)
 
 
-def _assemble(blocks: list[tuple[np.ndarray, int]]) -> np.ndarray:
+def _describe_numbers(column: Column, numbers: np.ndarray, rows: np.ndarray, notes: list[str]) -> None:
+    if gaps := np.isnan(numbers[rows]).sum():
+        notes.append(f"Filled {gaps} empty cells of {column.label} with the training rows' median.")
+    if len(numbers) > columns.FEW_CATEGORIES and numbers[0] in (0, 1) and np.all(np.diff(numbers) == 1):
+        notes.append(f"Kept {column.label}, which counts the rows; list it in data.drop to leave it out.")
+
+
+def _assemble(blocks: list[Block]) -> np.ndarray:
     n, d = len(blocks[0][0]), sum(max(1, levels) for _, levels in blocks)
     require_memory(f"The encoded table of {n} × {d}", 8 * n * d, "Leave out columns with data.drop.")
     X, start = np.zeros((n, d), order="F"), 0
