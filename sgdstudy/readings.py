@@ -46,8 +46,20 @@ def spread(mean_norm_sq: Tensor, norm_sq_of_mean: Tensor) -> Tensor:
     return difference.masked_fill_(difference < rounding, 0.0)
 
 
+def step_taken(before: Tensor, after: Tensor, heading_sq: Tensor, lr: float) -> Tensor:
+    """‖Δθ‖/‖v‖ for each replica, which should be `lr`. NaN where so small a move is lost in θ's rounding."""
+    rounding = 1000 * torch.finfo(before.dtype).eps * before.double().norm(dim=1)
+    heading = heading_sq.double().sqrt()
+    return ((after - before).double().norm(dim=1) / heading).where(lr * heading > rounding, torch.nan)
+
+
+def noise_scale(variance: np.ndarray, grad_norm_sq: np.ndarray) -> np.ndarray:
+    """V/‖∇F‖², from exact values. One batch cannot estimate it: ‖∇F‖² is lost in the batch's own noise."""
+    return variance / np.where(grad_norm_sq > 0, grad_norm_sq, np.nan)
+
+
 def smoothed_noise_scale(variance: np.ndarray, grad_norm_sq: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """V/‖∇F‖² from consecutive steps' V̂, ‖g‖² and φ.
+    """Mean V over mean ‖∇F‖², from consecutive steps' V̂, ‖g‖² and φ. It lags behind `noise_scale`.
 
     V̂ and ‖g‖² − φV̂ are unbiased but their ratio is not, so each is first averaged over the last
     NOISE_WINDOW steps. The result is NaN until the denominator is NOISE_MARGIN standard errors above 0.

@@ -190,7 +190,7 @@ def test_a_step_that_overflows_has_no_measurements():
 @pytest.mark.parametrize("options", [{"l2": 0.3}, {"reduction": "sum"}])
 def test_full_data_values(options):
     history, witness = fit(Classifier(**options), loader(8), exact=loader(32))
-    assert list(history["variance"]) == [0, 2, 3]
+    assert list(history["variance"]) == list(history["noise_scale"]) == [0, 2, 3]
     assert list(history["batch_variance"]) == list(history["batch_variance_theory"]) == [0, 2]
     for step in (0, 2, 3):
         losses, gradients = loop(Classifier(**options), witness.weights[step], [(X, Y)])
@@ -223,7 +223,7 @@ def test_137_steps_give_137_points(tmp_path):
         assert list(history[name]) == list(range(137))
     variance, norm_sq = (np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq"))
     expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 35))
-    assert history["noise_scale"][105] == close(expected[105])
+    assert history["smoothed_noise_scale"][105] == close(expected[105])
 
 
 def test_the_host_does_not_wait_between_flushes():

@@ -46,6 +46,9 @@ def here(tmp_path, monkeypatch):
         ("batch 8", "'batch' is not a setting"),
         ("data.path=a(b).csv", "two pairs of quotes"),
         ("batch=1,8", "Add -m"),
+        ("hydra.run.dir=a,b", """Put it in quotes: 'hydra.run.dir="a,b"'"""),
+        ("-m seed=range(1000) batch=range(1,1001)", "has 1,000,000 runs, and the limit is 10,000"),
+        ("-m seed=range(1000000000000)", "has over 10,000 runs"),
         ("problem=network", "problem.module._target_ has no value"),
         ("report=maybe", "auto, true, false"),
         ("batch=0", "batch=0 is not allowed"),
@@ -154,3 +157,11 @@ def test_the_wheel_finds_its_configs_from_any_folder(tmp_path):
     line = [sys.executable, "-c", run, "cluster=slurm", "--cfg", "job"]
     done = subprocess.run(line, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True, check=True)
     assert done.stdout.startswith(str(tmp_path / "site")) and "partition: null" in done.stdout
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_a_path_with_a_comma_is_told_how_to_quote_it(sweep):
+    Path("a,b.csv").write_text("x,y\n1,2\n2,5\n3,5\n")
+    arguments = [*sweep, *SMALL, "report=false", "data=file"]
+    message = command(*arguments, "data.path=a,b.csv")
+    assert "-m" not in message and command(*arguments, *shlex.split(message.rpartition(": ")[2][:-1])) == 0

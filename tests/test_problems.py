@@ -203,5 +203,8 @@ def test_a_flat_hessian_does_not_stop_a_run():
     assert len(saturated.steps) == 51
     absolute = sgdstudy.Network(nn.Linear(5, 1), *make_data("ridge"), loss=nn.L1Loss())
     assert sgdstudy.train(absolute, schedules.Constant(0.01), steps=5, seeds=2).status == "finished"
+    automatic = sgdstudy.train(absolute, steps=30, seeds=2)
+    assert automatic.final("loss")[0] < automatic.steps["loss"][0]
+    constant = sgdstudy.Network(nn.Linear(5, 1), *make_data("ridge"), loss=lambda z, y: 0 * z + 1)
     with pytest.raises(InputError, match=r"Give schedule\.lr"):
-        sgdstudy.train(absolute)
+        sgdstudy.train(constant)

@@ -110,7 +110,7 @@ def test_a_step_sweep_compares_schedules_at_their_best(tmp_path):
     sweep = make_sweep(tmp_path, grid, steps=500, batch=4, seeds=8)
     best, other = sweep_sections(sweep)[0].table[1:]
     assert (best[0], best[1], best[3]) == ("schedule=constant", "0.02", "")
-    assert other[3] == "On the grid's edge: add more steps."
+    assert other[3] == "On the grid's edge: add larger steps."
     write_sweep_report(sweep)
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "diverged" in page
@@ -118,3 +118,13 @@ def test_a_step_sweep_compares_schedules_at_their_best(tmp_path):
 
 def test_summary_is_strict_json(run):
     assert json.loads((run.folder / "summary.json").read_text(), parse_constant=pytest.fail) == run.summary
+
+
+def test_a_best_step_past_the_optimum_is_not_told_to_grow(tmp_path):
+    grid = [({"schedule.lr": lr}, {"schedule": schedules.Constant(lr)}) for lr in (1e-5, 1e-4, 0.1)]
+    settings = {"steps": 500, "batch": 4, "seeds": 32}
+    sweep = make_sweep(tmp_path, grid, **settings)
+    (row,) = sweep_sections(sweep)[0].table[1:]
+    assert row[1] == "0.1" and row[3].endswith("try steps between 0.0001 and 0.1.")
+    between = sgdstudy.train(make_problem("ridge"), schedules.Constant(0.02), **settings)
+    assert between.final("suboptimality")[0] < sweep.table["suboptimality"].min() / 2

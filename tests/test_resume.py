@@ -242,14 +242,11 @@ def test_a_damaged_checkpoint_is_named_and_can_be_deleted(tmp_path, short_blocks
     assert_same_tables(tmp_path, train(tmp_path / "whole"))
 
 
-def test_a_fresh_start_drops_an_older_checkpoint(tmp_path, short_blocks):
+def test_a_run_that_saved_no_step_does_not_hold_its_folder(tmp_path):
     class Broken(Callback):
         def on_train_start(self, *_):
             raise RuntimeError
 
-    stopped(tmp_path, seed=1)
-    (tmp_path / "summary.json").unlink()
     with pytest.raises(RuntimeError):
         train(tmp_path, callbacks=[Broken()], seed=2)
-    assert not (tmp_path / "checkpoint.pt").exists()
-    assert train(tmp_path, seed=3).status == "finished"  # A run that saved no step does not hold its folder.
+    assert train(tmp_path, seed=3).status == "finished"

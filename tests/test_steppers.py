@@ -25,6 +25,11 @@ from sgdstudy.training import sizing
 from sgdstudy.training.study import Study
 
 
+def assert_no_theorem_applies(run):
+    applied = {claim["id"]: claim["verdict"] for claim in run.summary["claims"] if claim["verdict"] != "not_applicable"}
+    assert applied.keys() <= {"update", "f-star"} and set(applied.values()) == {"consistent"}
+
+
 @pytest.fixture
 def torch_stepper(monkeypatch):
     monkeypatch.setattr(team, "uses_numba", lambda *_: False)
@@ -143,7 +148,7 @@ def test_optimisers_match_torch(kind, ours, theirs):
     problem = make_problem(kind)
     run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=24, steps=8, seeds=3)
     np.testing.assert_allclose(theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10)
-    assert {claim["verdict"] for claim in run.summary["claims"]} == {"not_applicable"}
+    assert_no_theorem_applies(run)
 
 
 def test_a_factory_keeps_its_own_step():
@@ -204,7 +209,7 @@ def test_the_plain_loop_takes_trainer_options():
     clipped = sgdstudy.train(problem, loop="plain", trainer={"gradient_clip_val": 0.01}, **options)
     assert clipped.steps["batch_grad_norm_sq"][0] == pytest.approx(blocks.steps["batch_grad_norm_sq"][0])
     assert clipped.final("loss")[0] > blocks.final("loss")[0]
-    assert {claim["verdict"] for claim in clipped.summary["claims"]} == {"not_applicable"}
+    assert_no_theorem_applies(clipped)
     short = sgdstudy.train(problem, loop="plain", trainer={"max_steps": 4}, **options)
     assert (short.status, len(short.steps)) == ("interrupted", 4)
 

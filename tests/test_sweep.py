@@ -29,7 +29,7 @@ import sgdstudy
 from sgdstudy import data
 from sgdstudy.cli import build, report, sweep
 from sgdstudy.cli.sweep_grid import run_name
-from sgdstudy.runs import folder as files
+from sgdstudy.runs import disk
 
 
 @pytest.fixture(autouse=True)
@@ -117,10 +117,10 @@ def test_a_refused_command_keeps_the_finished_runs():
 
 
 def test_a_run_that_another_process_writes_is_left_alone():
-    with files.claim(Path("s/batch=2")):
+    with disk.claim(Path("s/batch=2")):
         assert command("-m", *SMALL, "batch=2,4", "hydra.sweep.dir=s") == 1
     assert sgdstudy.load("s").waiting == ["batch=2"]
-    with files.claim(Path("s")):
+    with disk.claim(Path("s")):
         assert "Another process is writing" in command("-m", *SMALL, "batch=2,4", "hydra.sweep.dir=s")
 
 

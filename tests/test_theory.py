@@ -47,8 +47,9 @@ def test_seed_means_match_the_exact_moments(sampling):
         seeds=2048,
     )
     rows = run.steps.loc[run.checkpoints[1:]]
-    for name in ridge.CURVES:
+    for name in ridge.CURVES[:5]:
         assert (abs(rows[name] - rows[f"expected_{name}"]) < 5 * rows[f"{name}_sem"]).all(), name
+    np.testing.assert_allclose(2048 * rows["suboptimality_sem"] ** 2, rows["expected_gap_variance"], rtol=0.6)
 
 
 def test_against_the_independent_oracle(real_data):
@@ -61,7 +62,7 @@ def test_against_the_independent_oracle(real_data):
         make_problem("ridge"), schedules.Constant(0.05), batch=4, sampling="distinct", steps=50, seeds=1024
     )
     expected = reference.trajectory(np.zeros(5), np.full(50, 0.05), 4, replace=False)
-    for ours, theirs in zip(ridge.CURVES, ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True):
+    for ours, theirs in zip(ridge.CURVES[:5], ("gap", "grad_sq", "dist_sq", "variance", "averaged_gap"), strict=True):
         np.testing.assert_allclose(run.steps[f"expected_{ours}"], expected[theirs], rtol=1e-10)
         assert (abs(run.steps[ours] - expected[theirs]) < 5 * run.steps[f"{ours}_sem"] + 1e-12).all()
     assert run.constants["critical_step"] == pytest.approx(reference.critical_step(4, False))

@@ -88,14 +88,11 @@ def test_estimates_are_unbiased():
         assert (abs(steps[f"{name}_estimate"] - steps[name]) < 5 * steps[f"{name}_estimate_sem"]).all()
 
 
-def test_the_smoothed_noise_scale_is_right_or_null():
-    problem, options = make_problem("ridge"), {"batch": 8, "steps": 2000, "seeds": 64}
-    exact, smoothed = (
-        sgdstudy.train(problem, schedules.Constant(1e-4), measure_every=k, **options).steps for k in (1, 1000)
-    )
-    np.testing.assert_allclose(smoothed["noise_scale"][100:-1], exact["noise_scale"][100:-1], rtol=0.15)
-    drowned = sgdstudy.train(problem, schedules.Constant(0.003), batch=2, steps=9000, seeds=2, measure_every=9000)
-    assert drowned.steps["noise_scale"][6000:-1].isna().all()
+def test_the_noise_scale_is_exact_or_null():
+    exact, sparse = (sgdstudy.train(make_problem("mlp"), steps=120, seeds=4, measure_every=k).steps for k in (1, 45))
+    assert sparse.dropna(subset="noise_scale")["step"].tolist() == [0, 45, 90, 120]
+    np.testing.assert_allclose(sparse["noise_scale"].dropna(), exact["noise_scale"][[0, 45, 90, 120]], rtol=1e-3)
+    np.testing.assert_allclose(exact["noise_scale"], exact["variance"] / exact["grad_norm_sq"])
 
 
 def test_the_full_batch_is_gradient_descent():

@@ -17,7 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as summaries
 
-from sgdstudy.runs.folder import writing
+from sgdstudy.runs.disk import writing
 from sgdstudy.runs.run import GROUPS, PER_SEED
 
 TAGS = {name: f"{group}/{name}" for group, names in GROUPS.items() for name in names}

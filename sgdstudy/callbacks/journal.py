@@ -87,7 +87,8 @@ class Journal(Probe):
             if meter.needs_variance:
                 meter.method = self.method
                 points["two_batch_variance"] = _points(batch.series["two_batch_variance"])
-                points["noise_scale"] = dict(sorted((noise | _exact_noise_scale(exact)).items()))
+                points["noise_scale"], points["smoothed_noise_scale"] = _exact_noise_scale(exact), noise
+                meter.history.setdefault("noise_scale", {})
             for name, values in points.items():
                 # The module may log a `loss` of its own, and two series must not share a name.
                 tag = f"sgdstudy/{name}" if name in self._trainer.callback_metrics else name

@@ -28,8 +28,11 @@ def logged_rows(plan: Plan) -> np.ndarray:
 class Recorder(Callback):
     """Takes `outputs["block"]`, which is the rows' end and their `Readings`."""
 
-    def __init__(self, record: Record, loss_limit: float, undefined: Collection[str] = ()) -> None:
-        self.record, self.loss_limit, self.undefined = record, loss_limit, undefined
+    def __init__(
+        self, record: Record, measure_scale: Any, growth: float, undefined: Collection[str], lr_taken: dict[str, float]
+    ) -> None:
+        self.record, self.growth, self.undefined, self.lr_taken = record, growth, undefined, lr_taken
+        self.measure_scale, self.scale = measure_scale, measure_scale(record)
         self.logged = logged_rows(record.plan)
         self.diverged = False
 
@@ -46,8 +49,15 @@ class Recorder(Callback):
             metrics |= meter.metrics(readings)
         self.record.add({k: v for k, v in metrics.items() if k not in self.undefined}, readings, stop)
 
+        if taken := readings.series.get("lr_taken"):
+            for step, values in zip(taken.steps.tolist(), taken.values.cpu().numpy(), strict=True):
+                if np.isfinite(errors := abs(values - self.record.plan.lr[step])).any():
+                    self.lr_taken[str(step)] = float(values[np.nanargmax(np.where(np.isinf(errors), np.nan, errors))])
+        if not start:
+            self.scale = self.measure_scale(self.record)
+
         losses = self.record.columns["batch_loss"][readings.steps]
-        if len(wild := np.flatnonzero(~(abs(losses) <= self.loss_limit))):
+        if len(wild := np.flatnonzero(~(abs(losses) <= self.growth * self.scale))):
             self.record.rows = start + int(wild[0]) + 1
             self.diverged = trainer.should_stop = True
         self.write(trainer.loggers, start)

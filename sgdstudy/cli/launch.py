@@ -4,7 +4,6 @@ import os
 import re
 import secrets
 import shlex
-import shutil
 import sys
 import time
 from contextlib import suppress
@@ -64,11 +63,10 @@ def make_folder(folder: Path) -> list[Path]:
 def remove_unused(made: list[Path]) -> None:
     """After bad input, take back the new folders, unless they hold a result or another process is there."""
     if made and any(made[0].iterdir()):
-        from sgdstudy.runs import folder as files
+        from sgdstudy.runs import disk, ownership
 
-        with suppress(InputError, OSError), files.claim(made[0]):
-            if not any(files.has_rows(table.parent) for table in made[0].rglob("steps.parquet")):
-                shutil.rmtree(made[0])
+        with suppress(InputError, OSError), disk.claim(made[0]):
+            ownership.remove_unused(made[0])
     for each in made:
         with suppress(OSError):
             each.rmdir()

@@ -1,6 +1,8 @@
 """Hydra's errors as messages that give the value, the rule and the way out."""
 
+import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -14,6 +16,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from sgdstudy.errors import InputError
 
 HELP = "--help lists the keys."
+PATHS = ("data.path", "data.root")
+
+
+def quoted(key: str, value: str) -> str:
+    """One pair of quotes is for the shell, and one for Hydra."""
+    return shlex.quote(f'{key}="{value}"')
 
 
 def first_line(error: BaseException) -> str:
@@ -51,7 +59,7 @@ def bad_syntax(text: str, error: Exception) -> InputError:
         return InputError(f"{text!r} is not a setting. Write key=value, with no spaces around the =. {HELP}")
     return InputError(
         f"{text} cannot be read ({first_line(error)}). Put a value that has special characters in two pairs "
-        f"of quotes: '{key}=\"{value}\"'."
+        f"of quotes: {quoted(key, value)}."
     )
 
 
@@ -76,12 +84,24 @@ def unknown_choice(loader: ConfigLoader, group: str, name: Any) -> InputError:
     return InputError(f"{group}={name} is not known.{nearest(str(name), known)} Choose one of: {', '.join(known)}.")
 
 
+def require_unsplit_path(override: Override) -> None:
+    """Hydra reads a comma as a sweep, which is wrong for a folder's name or for a file that exists."""
+    key, _, value = str(override.input_line).partition("=")
+    is_folder = key in ("hydra.run.dir", "hydra.sweep.dir")
+    if override.is_sweep_override() and (is_folder or (key in PATHS and os.path.exists(os.path.expanduser(value)))):
+        raise InputError(
+            f"The path {value} has a comma, which separates values. Put it in quotes: {quoted(key, value)}."
+        )
+
+
 def require_single_choices(loader: ConfigLoader, overrides: list[Override]) -> None:
     for override in overrides:
         if override.is_sweep_override():
+            require_unsplit_path(override)
+            whole = quoted(*str(override.input_line).split("=", 1))
             raise InputError(
                 f"{override.input_line} gives several values, and a run takes one. Add -m to sweep over "
-                "them, or put a list in brackets, as in problem.hidden=[32,32]."
+                f"them, put a list in brackets, as in problem.hidden=[32,32], or write text with a comma as {whole}."
             )
         key, value = override.key_or_group, override.value()
         is_name = isinstance(value, list) or (isinstance(value, str) and not value.startswith("_"))

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 
 def write_report(result: "Run | Sweep") -> None:
     from sgdstudy.report import pages
+    from sgdstudy.runs.ownership import RUNS_TABLE, SWEEP, require_free, write_views
     from sgdstudy.runs.sweep import Sweep
 
     if isinstance(result, Sweep):
-        result.write_table()
+        require_free(result.folder, SWEEP, pages.SWEEP_VIEWS)
+        write_views(result.folder, {RUNS_TABLE: result.spreadsheet()})
         pages.write_sweep_report(result)
     elif result.steps.empty:
         raise InputError(f"The run in {result.folder} has saved no step yet. Wait for it, or resume it.")

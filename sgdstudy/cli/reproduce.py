@@ -82,10 +82,11 @@ def dispatch(arguments: list[str]) -> int:
         jobs[name] = own, problem_configs(trainer, select(own, "experiment.problems"), asked), typed
 
     from sgdstudy.cli.terminal import console, print_links, print_rows
-    from sgdstudy.experiments.results import write_results
+    from sgdstudy.experiments.results import require_room, write_results
     from sgdstudy.runs.folder import TENSORBOARD
 
     folder = Path(str(select(config, "hydra.run.dir")))
+    require_room(folder, list(jobs))
     made = make_folder(folder)
     results: dict[str, Result] = {}
     try:

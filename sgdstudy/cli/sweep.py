@@ -37,12 +37,10 @@ def line(name: str, width: int, outcome: "Run | str") -> str:
 
 
 def record_failure(folder: Path, text: str) -> None:
-    from sgdstudy.runs.folder import write_atomically
-    from sgdstudy.runs.sweep import ERROR
+    from sgdstudy.runs.ownership import ERROR, write_views
 
     with suppress(InputError):  # The disk may be full. The sweep still gets the message from the job.
-        make_folder(folder)
-        write_atomically(folder / ERROR, text.strip() + "\n")
+        write_views(folder, {ERROR: text.strip() + "\n"})
 
 
 def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[str]) -> str | None:
@@ -60,7 +58,7 @@ def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[s
             place.leave()
             return STOPPED
     except Exception as error:
-        from sgdstudy.runs.folder import Busy
+        from sgdstudy.runs.disk import Busy
 
         expected = isinstance(error, InputError)
         message = " ".join(f"{'' if expected else f'{type(error).__name__}: '}{error}".split())
@@ -110,6 +108,17 @@ def summarise(folder: Path, errors: dict[str, str | None], place: Place) -> bool
     return len(ended) == len(errors)
 
 
+def require_room(folder: Path, names: list[str], reports: bool) -> None:
+    """Check the sweep's folder and every run's, before the first run starts."""
+    from sgdstudy.report.pages import RUN_VIEWS, SWEEP_VIEWS
+    from sgdstudy.runs.ownership import ERROR, RUN, SWEEP, require_free, require_ours
+
+    require_free(folder, SWEEP, SWEEP_VIEWS)
+    for name in names:
+        require_free(folder / name, RUN, RUN_VIEWS if reports else ())
+        require_ours(folder / name, [ERROR])
+
+
 def run_sweep(command: Command) -> int:
     grid = make_grid(command)
     config, names = grid.config, list(grid.choices)
@@ -117,17 +126,18 @@ def run_sweep(command: Command) -> int:
     folder = Path(str(select(config, "hydra.sweep.dir")))
     config.hydra.sweep.dir, config.hydra.mode = str(folder), RunMode.MULTIRUN
     config.hydra.overrides.hydra += [path_override("hydra.sweep.dir", folder), "hydra.mode=MULTIRUN"]
-    place = choose_place(config, len(names), folder)
+    place = choose_place(config, len(names))
 
-    from sgdstudy.runs import folder as files
-    from sgdstudy.runs.sweep import ERROR, announce
+    from sgdstudy.runs.disk import claim
+    from sgdstudy.runs.ownership import ERROR
+    from sgdstudy.runs.sweep import announce
 
-    if (folder / files.SUMMARY).exists():
-        raise InputError(f"{folder} holds a single run, and a sweep needs its own folder. Choose another.")
+    if folder.exists():
+        require_room(folder, names, reports=select(config, "report") is True)
     made = make_folder(folder)
     resume = command.resuming("hydra.sweep.dir", folder)
     try:
-        with files.claim(folder):
+        with claim(folder):
             announce(folder, grid.choices, shlex.join([*program(), *command.arguments]))
             for name in names:
                 (folder / name / ERROR).unlink(missing_ok=True)

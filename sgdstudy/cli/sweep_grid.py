@@ -1,19 +1,23 @@
 """The runs that a command asks for, each checked and named before any starts."""
 
 import hashlib
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from sgdstudy.cli.launch import Command, select
-from sgdstudy.cli.launch_errors import groups
+from sgdstudy.cli.launch_errors import groups, require_unsplit_path
 from sgdstudy.errors import InputError
 
 LONGEST_NAME = 120
+MOST_RUNS = 10_000
 
 
 @dataclass
@@ -35,13 +39,28 @@ def run_name(choice: dict[str, str]) -> str:
     return f"{name}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
 
 
+def require_few_runs(overrides: list[Override]) -> None:
+    """Counts no further than the limit, since a range may be endless."""
+    swept = [each for each in overrides if each.is_discrete_sweep()]
+    counts = [len(list(islice(each.sweep_iterator(), MOST_RUNS + 1))) for each in swept]
+    if math.prod(counts) > MOST_RUNS:
+        size = f"over {MOST_RUNS:,}" if max(counts) > MOST_RUNS else f"{math.prod(counts):,}"
+        raise InputError(
+            f"The sweep over {', '.join(each.key_or_group for each in swept)} has {size} runs, and the limit is "
+            f"{MOST_RUNS:,}. Give fewer values. For more replicas raise seeds=, which needs no more runs."
+        )
+
+
 def expand(command: Command, texts: list[str]) -> tuple[list[list[str]], list[dict[str, str]]]:
     """Each run's overrides, and its swept values under the keys that summary.json uses."""
     overrides = [override for override in command.parse(texts) if not override.is_hydra_override()]
+    for override in overrides:
+        require_unsplit_path(override)
     last = {override.get_key_element(): override for override in overrides}
     swept = {typed: each.key_or_group for typed, each in last.items() if each.is_sweep_override()}
     if fixed := [key for key in swept.values() if key.partition(".")[0] == "cluster"]:
         raise InputError(f"{fixed[0]} cannot be swept: all runs go to one launcher. Give it one value.")
+    require_few_runs(list(last.values()))
     try:
         (jobs,) = BasicSweeper.split_arguments(overrides, None)
     except HydraException as error:

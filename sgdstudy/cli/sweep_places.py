@@ -2,9 +2,11 @@
 
 import itertools
 import os
+import secrets
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
@@ -56,7 +58,7 @@ class Workers(Place):
 
     seats: ClassVar[list[Any]] = []  # In a worker: the lock that it holds for as long as it lives.
 
-    def __init__(self, config: DictConfig, runs: int, folder: Path) -> None:
+    def __init__(self, config: DictConfig, runs: int) -> None:
         from joblib import cpu_count
 
         n_jobs = config.hydra.launcher.n_jobs
@@ -65,7 +67,8 @@ class Workers(Place):
         workers = (len(self.gpus) or cpu_count()) if asked == "auto" else asked
         self.workers = min(runs, require_integer("cluster.workers", workers, alternative="auto"))
         self.threads = max(1, cpu_count() // self.workers)
-        self.folder, self.parent = folder.absolute(), os.getpid()
+        self.parent = os.getpid()
+        self.seat_folder = Path(tempfile.gettempdir(), f"sgdstudy-seats-{secrets.token_hex(8)}")
         config.hydra.launcher.n_jobs = self.workers
 
     def launch(self, launcher: Any, jobs: list[list[str]]) -> list[str | None]:
@@ -83,7 +86,7 @@ class Workers(Place):
             return [STOPPED] * len(jobs)
         finally:  # joblib would keep its idle workers, and their GPU memory, while the report is drawn.
             get_reusable_executor(reuse=True).shutdown(kill_workers=True)
-            shutil.rmtree(self.folder / ".seats", ignore_errors=True)
+            shutil.rmtree(self.seat_folder, ignore_errors=True)
 
     def enter(self) -> None:
         if os.getpid() == self.parent or self.seats:  # joblib runs a single worker in this process.
@@ -99,11 +102,11 @@ class Workers(Place):
         """The lowest number that no living worker has."""
         from filelock import FileLock, Timeout
 
-        (self.folder / ".seats").mkdir(exist_ok=True)
+        self.seat_folder.mkdir(exist_ok=True)
         seat = 0
         while True:
             try:
-                self.seats.append(FileLock(self.folder / ".seats" / str(seat), timeout=0).acquire())
+                self.seats.append(FileLock(self.seat_folder / str(seat), timeout=0).acquire())
                 return seat
             except Timeout:
                 seat += 1
@@ -195,8 +198,8 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def choose_place(config: DictConfig, runs: int, folder: Path) -> Place:
+def choose_place(config: DictConfig, runs: int) -> Place:
     launcher = config.hydra.launcher._target_
     if launcher.endswith(".JoblibLauncher"):
-        return Workers(config, runs, folder)
+        return Workers(config, runs)
     return Slurm(config) if launcher.endswith(".SlurmLauncher") else Place()

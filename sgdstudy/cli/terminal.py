@@ -10,6 +10,7 @@ from rich.text import Text
 
 from sgdstudy.report import wording
 from sgdstudy.runs.folder import TENSORBOARD
+from sgdstudy.runs.ownership import REPORT, is_ours
 from sgdstudy.runs.run import Run
 
 console = Console(markup=False, highlight=False, emoji=False, width=None if os.isatty(1) else 120)
@@ -34,11 +35,8 @@ def print_rows(rows: list[tuple[str, str]]) -> None:
 
 def print_links(folder: Path, events: Path) -> None:
     """Unwrapped, so that they can be copied."""
-    page = folder / "report.html"
-    console.print(
-        f"\n{'Report' if page.exists() else 'Folder'}: {shown(page if page.exists() else folder)}",
-        soft_wrap=True,
-    )
+    link = f"Report: {shown(folder / REPORT)}" if is_ours(folder, REPORT) else f"Folder: {shown(folder)}"
+    console.print(f"\n{link}", soft_wrap=True)
     if any(events.rglob("events.out.*")):
         console.print(f"Curves: {wording.view_command(shown(events))}", soft_wrap=True)
 

@@ -1,13 +1,17 @@
 """Write experiments' outcomes as results.json, report.html and TensorBoard images."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sgdstudy.callbacks.events import TensorBoard
+from sgdstudy.errors import InputError
 from sgdstudy.experiments.lab import Outcome
 from sgdstudy.report.layout import Finding, Section, write_page
-from sgdstudy.runs.folder import TENSORBOARD, write_json
+from sgdstudy.runs.disk import as_json
+from sgdstudy.runs.folder import TENSORBOARD
+from sgdstudy.runs.ownership import EXPERIMENTS, FIGURES, RESULTS, require_free
 
 
 class Result(NamedTuple):
@@ -25,6 +29,14 @@ def tally(outcome: Outcome) -> str:
     return f"All {len(outcome.findings)} checks agree."
 
 
+def require_room(folder: Path, names: list[str]) -> None:
+    """A folder's experiments may be run again, but not dropped. Most figures start with their experiment's name."""
+    require_free(folder, EXPERIMENTS, [f"{FIGURES}/{name}*.pdf" for name in names])
+    earlier = json.loads((folder / RESULTS).read_bytes()) if (folder / RESULTS).exists() else {}
+    if lost := [name for name in earlier if name not in names]:
+        raise InputError(f"{folder / RESULTS} holds {', '.join(lost)}, which would be lost. Choose another folder.")
+
+
 def write_results(folder: Path, results: dict[str, Result], command: str) -> None:
     records, sections, verdicts = {}, [], []
     for name, (outcome, summary, method, own_command, seconds) in results.items():
@@ -39,7 +51,8 @@ def write_results(folder: Path, results: dict[str, Result], command: str) -> Non
             if len(results) == 1
             else [Finding(name, outcome.verdict, f"{summary} {tally(outcome)}", link=name)]
         )
-    write_json(folder / "results.json", records)
+    title = "SGD beside its theory"
+    images = write_page(folder, title, sections, {RESULTS: as_json(records)}, findings=verdicts, command=command)
     board = TensorBoard(folder / TENSORBOARD)
-    for name, png in write_page(folder, "SGD beside its theory", sections, findings=verdicts, command=command).items():
+    for name, png in images.items():
         board.log_image(name, png)

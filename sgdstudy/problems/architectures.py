@@ -42,7 +42,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Classifier(Network):
-    built_in = capturable = True
+    """A subclass gives `layers`. It is audited and differentiated like any other `Network`."""
+
     default_hidden: tuple[int, ...]
 
     def __init__(
@@ -75,6 +76,7 @@ class Classifier(Network):
         with seeded(self.init_seed):
             module = nn.Sequential(*self.layers(X.shape[1:], classes))
         super().__init__(module, X, y, l2=l2, f_star=f_star, heldout=heldout)
+        self.capturable = self.built_in
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         raise NotImplementedError
@@ -88,7 +90,10 @@ class MLP(Classifier):
     """Linear layers of the `hidden` widths. All the replicas pass through each layer together."""
 
     default_hidden = (32,)
-    looped = False
+
+    @property
+    def looped(self) -> bool:  # type: ignore[override]
+        return not self.built_in
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         widths = [math.prod(shape), *self.hidden]
@@ -108,6 +113,8 @@ class MLP(Classifier):
 
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
         """Backpropagation on tensors shaped [replicas, units, rows]."""
+        if not self.built_in:
+            return super().moments(theta, rows)
         replicas, parts = len(theta), theta.split_with_sizes(self.sizes, 1)
         biases = [bias.unsqueeze(2) for bias in parts[1::2]]
         weights = [w.view(replicas, bias.shape[1], -1) for w, bias in zip(parts[::2], biases, strict=True)]
@@ -140,6 +147,8 @@ class CNN(Classifier):
 
     def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The samples' gradients add up to the batch's, so autograd need only reach the first layer's bias."""
+        if not self.built_in:
+            return super().backward(x, y)
         with torch.enable_grad(), self.meter.recording(len(y)):
             loss = self.summed_loss(self.working(x), y)
             torch.autograd.grad(loss, self.parameters[1])

@@ -120,6 +120,11 @@ class Problem:
         """Put what `moments` needs on `self.device`, in `self.dtype`."""
         raise NotImplementedError
 
+    @property
+    def built_in(self) -> bool:
+        """Whether `settings` and the data say all about F. Of a subclass they do not."""
+        return type(self).__module__.startswith("sgdstudy.problems.")
+
     def settings(self) -> dict[str, Any]:
         """What defines the objective, besides its data."""
         return {"name": type(self).__name__.lower(), "l2": self.l2}

@@ -50,7 +50,7 @@ class Network(Problem):
 
     dtype = torch.float32
     looped = True
-    built_in = capturable = False  # A user's forward pass may mix samples, or read values back.
+    capturable = False  # A user's forward pass may read values back.
 
     def __init__(
         self,
@@ -120,6 +120,10 @@ class Network(Problem):
         self.sample_width = 2 * sum(widths) // len(x)
         self.sample_cost = counter.get_total_flops() / len(x) / 15 + self.sample_width
         self.classify = outputs.ndim == 2 and y.ndim == 1 and not y.is_floating_point()
+
+    @property
+    def built_in(self) -> bool:
+        return super().built_in and type(self) is not Network
 
     def settings(self) -> dict[str, Any]:
         start = f"{self.theta_0.double().sum():.12g} {self.theta_0.double().norm():.12g}"
@@ -210,23 +214,40 @@ class Network(Problem):
     def curvature_rows(self) -> int:
         return min(self.n, int(np.clip(1e7 / self.sample_cost, 128, 1024)))
 
-    def curvature(self, theta: Tensor) -> float:
-        """The largest |eigenvalue| of the Hessian at θ, on `curvature_rows` evenly spaced rows."""
+    def sampled_loss(self, theta: Tensor) -> tuple[Tensor, list[nn.Parameter]]:
+        """F on `curvature_rows` evenly spaced rows, and the parameters that it is a function of."""
         module = copy.deepcopy(self.module)
         parameters = trainable(module)
         vector_to_parameters(theta.to("cpu", self.theta_0.dtype), parameters)
         x, y = self.some_rows(self.curvature_rows)
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
-            loss = self.summed_loss(module(x), y) / len(y)
-            parts = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
-            gradient = flatten(parts)
+            penalty = self.l2 / 2 * sum(parameter.square().sum() for parameter in parameters)
+            return self.summed_loss(module(x), y) / len(y) + penalty, parameters
+
+    def curvature_of_a_step(self, L: float) -> float:
+        """L, doubled until the step 1/L lowers F by ‖∇F‖²/(2L). The Hessian does not see a kink ahead."""
+        loss, parameters = self.sampled_loss(self.theta_0)
+        gradient = flatten(torch.autograd.grad(loss, parameters, materialize_grads=True))
+        value, slope_sq = loss.item(), gradient.square().sum().item()
+        if not (slope_sq > 0 and value > self.f_star):
+            return L
+        L = L or slope_sq / (2 * (value - self.f_star))
+        while (fall := slope_sq / (2 * L)) > 1e-4 * abs(value):  # A smaller fall is lost in rounding.
+            if self.sampled_loss(self.theta_0 - gradient / L)[0].item() <= value - 0.9 * fall:
+                break
+            L *= 2
+        return float(f"{L:.3g}")
+
+    def curvature(self, theta: Tensor) -> float:
+        """The largest |eigenvalue| of the Hessian of `sampled_loss` at θ."""
+        loss, parameters = self.sampled_loss(theta)
+        with torch.enable_grad():
+            gradient = flatten(torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True))
 
         def times(vector: np.ndarray) -> np.ndarray:
-            if not gradient.requires_grad:
-                return self.l2 * vector.ravel()
             v = torch.tensor(vector.ravel(), dtype=gradient.dtype)
             parts = torch.autograd.grad(gradient, parameters, v, retain_graph=True, materialize_grads=True)
-            return flatten(parts).double().numpy() + self.l2 * vector.ravel()
+            return flatten(parts).double().numpy()
 
         start = np.random.default_rng(0).standard_normal(self.size)
         gain = float(np.linalg.norm(times(start)) / np.linalg.norm(start))
@@ -238,13 +259,13 @@ class Network(Problem):
 
     @cached_property
     def constants(self) -> Constants:
-        x, y = self.some_rows(self.curvature_rows)
-        with torch.no_grad():
-            loss = self.summed_loss(self.module(x), y) / len(y) + self.l2 / 2 * self.theta_0.square().sum()
+        L = self.curvature(self.theta_0)
+        if not self.smooth:
+            L = self.curvature_of_a_step(L)
         notes = [
-            "L is an estimate: the Hessian's largest eigenvalue at θ_0. It can grow in training.",
+            "L is an estimate: the curvature at θ_0. It can grow in training.",
             f"F* is not known: gaps are measured from the lower bound problem.f_star = {self.f_star:g}.",
         ]
         if any(isinstance(layer, nn.modules.dropout._DropoutNd) for layer in self.module.modules()):
             notes.append("Dropout is off: F is the loss of the module in evaluation mode.")
-        return Constants(self.curvature(self.theta_0), self.f_star, float(loss), notes=tuple(notes))
+        return Constants(L, self.f_star, self.sampled_loss(self.theta_0)[0].item(), notes=tuple(notes))

@@ -15,6 +15,7 @@ from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, equality_margin
 
 GAP, LR = "suboptimality", "schedule.lr"
 MOST_PANELS, OPEN_PANELS = 24, 6
+SWEEP_CHARTS = ("curves_*_by_*", "tuned_by_*", "tuning", "batch_variance", "floor_per_lr")
 
 
 def colour(index: int, count: int) -> int | str:
@@ -143,6 +144,17 @@ def floors(found: list[Pool], keys: list[str]) -> list[Section]:
     return [Section("Noise floors", text, [chart], name="floors")]
 
 
+def edge_note(members: list[Pool], at: int) -> str:
+    """The best step may lie inside the grid even so: one that ends at its noise floor is already too large."""
+    if 0 < at < len(members) - 1:
+        return ""
+    share, lr = members[at].noise_share, [each.config[LR] for each in members]
+    if at and share > 0.5:
+        return f"On the grid's edge, but already noisy: try steps between {lr[at - 1]:.4g} and {lr[at]:.4g}."
+    direction = "larger steps" if at and share < 0.05 else "smaller steps" if not at and share > 0.8 else None
+    return f"On the grid's edge: add {direction or 'steps on both sides of it'}."
+
+
 def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
     others = [key for key in keys if key != LR]
     groups = grouped([each for each in found if each.status != "interrupted"], others)
@@ -159,8 +171,7 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
             rows.append((np.inf, [label, "", "", "Every step size diverged: try smaller ones."]))
             continue
         at = int(np.nanargmin(final))
-        edge = {0: "smaller", len(lr) - 1: "larger"}.get(at)
-        note = f"On the grid's edge: add {edge if len(lr) > 2 else 'more'} steps." if edge else ""
+        note = edge_note(members, at)
         best.append(members[at])
         rows.append((final[at], [label or "all", f"{lr[at]:.4g}", with_error(final[at], error[at]), note]))
     table = [["Setting", "Best lr", f"Final {GAP}", ""], *(row for _, row in sorted(rows))]

@@ -7,17 +7,27 @@ from matplotlib.figure import Figure
 
 from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
-from sgdstudy.runs.run import Run
+from sgdstudy.runs.run import METRICS, Run
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.sampling import Sampler
 from sgdstudy.theory import facts
+from sgdstudy.theory.bounds import BOUNDS
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
 from sgdstudy.theory.statistics import log_slope
 
 
+def file_name(label: str) -> str:
+    return re.sub(r"[^a-z]+", "_", label.lower()).strip("_") or "bound"
+
+
+RUN_CHARTS = sorted({*METRICS, "noise_floor", *(file_name(bound.quantity.label) for bound in BOUNDS)})
+
+
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
     steps, values = run.steps, run.steps[metric]
+    if metric == "noise_scale":  # Format 1 also holds lagging estimates.
+        values = values.where(steps["variance"].notna())
     if metric.endswith("suboptimality"):
         values = values.where(values > run.smallest_gap)
     return Line(label, steps[x], values, steps.get(f"{metric}_sem"), colour=colour)
@@ -28,7 +38,7 @@ def expected(run: Run, metric: str, label: str = "exact expectation", colour: in
     if (name := f"expected_{metric}") not in run.steps:
         return []
     values = run.steps[name]
-    return [Line(label, run.steps["step"], values.where(values > run.smallest_gap), kind="theory", colour=colour)]
+    return [Line(label, run.steps["step"], values.where(values > run.smallest(metric)), kind="theory", colour=colour)]
 
 
 def reference_slope(run: Run) -> float | None:
@@ -39,7 +49,7 @@ def reference_slope(run: Run) -> float | None:
 
 
 def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, slope: float | None) -> Chart:
-    late = (steps >= steps[-1] / 30) & (values > run.smallest_gap)
+    late = (steps >= steps[-1] / 30) & (values > run.smallest(chart.name))
     if slope and late.sum() > 1 and run.status != "diverged":
         chart.lines.append(guide(steps[late], values[late], slope))
     return chart
@@ -56,11 +66,7 @@ def sequence_chart(run: Run, metric: str, title: str, y_label: str) -> Chart:
 def floor_chart(run: Run) -> list[Chart]:
     """A close-up from where the gap nears ηφV(θ*)/4, the floor that a small step settles at."""
     steps, config = run.steps.iloc[:-1], run.config
-    if (
-        not run.constants["variance_at_optimum"]
-        or config["optimizer"]["name"] != "sgd"
-        or config["sampling"] == "shuffle"
-    ):
+    if not run.constants["variance_at_optimum"] or run.departure or config["sampling"] == "shuffle":
         return []
     factor = Sampler(run.summary["data"]["n"], config["sampling"]).factor(steps["batch"])
     floor = steps["lr"] * factor * run.constants["variance_at_optimum"] / 4
@@ -77,7 +83,7 @@ def chart_name(claim: Claim) -> str | None:
     """The chart that shows a claim."""
     if (c := claim.comparison) is None or c.theory_label == "right side":
         return None
-    return c.metric or re.sub(r"[^a-z]+", "_", c.label.lower()).strip("_") or claim.id
+    return c.metric or file_name(c.label)
 
 
 def charts(run: Run, claims: list[Claim]) -> list[Chart]:
@@ -126,7 +132,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
                 with_slope(by_name[name], run, c.steps, c.mean, slope)
         lines = by_name[name].lines
         bounds = sum(line.label.startswith("bound") for line in lines)
-        shown = np.where(c.theory > run.smallest_gap, c.theory, np.nan)
+        shown = np.where(c.theory > run.smallest(c.units or ""), c.theory, np.nan)
         lines.append(Line(f"bound {claim.id}", c.steps, shown, kind="theory", colour=1 + bounds % 5))
     return list(by_name.values())
 

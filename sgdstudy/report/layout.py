@@ -10,9 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sgdstudy.report.charts import Chart, draw, encode
-from sgdstudy.runs.folder import write_atomically, writing
+from sgdstudy.runs.ownership import FIGURES, REPORT, write_views
 
-REPORT, FIGURES = "report.html", "figures"
 SCRIPTED = re.compile(r"(?<=[^\s_])([_^])(?:\{([^}]*)\}|(max|crit|[0-9]+|[A-Za-zτ](?![A-Za-z])))")
 
 
@@ -51,22 +50,22 @@ def mathematics(text: str) -> Markup:
     return Markup(SCRIPTED.sub(tag, str(escape(text))))
 
 
-def write_page(folder: Path, title: str, sections: list[Section], **parts: Any) -> dict[str, bytes]:
-    """Write the page and a PDF of each figure. Returns the figures as PNG, by name."""
-    with writing(folder / FIGURES):
-        (folder / FIGURES).mkdir(parents=True, exist_ok=True)
+def write_page(
+    folder: Path, title: str, sections: list[Section], attachments: dict[str, str] | None = None, **parts: Any
+) -> dict[str, bytes]:
+    """Write the page, a PDF of each figure and any `attachments`. Returns the figures as PNG, by name."""
     images = {}
+    views: dict[str, bytes | str] = {**(attachments or {})}
     for chart in (chart for section in sections for chart in section.charts):
         figure = draw(chart)
         images[chart.name] = encode(figure, "png")
-        write_atomically(folder / FIGURES / f"{chart.name}.pdf", encode(figure, "pdf"))
+        views[f"{FIGURES}/{chart.name}.pdf"] = encode(figure, "pdf")
     templates = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {
         "mathematics": mathematics,
         "embedded": lambda name: base64.b64encode(images[name]).decode(),
     }
     parts = {"findings": [], "rows": [], "alerts": [], "command": None} | parts
-    write_atomically(
-        folder / REPORT, templates.get_template("page.html").render(title=title, sections=sections, **parts)
-    )
+    views[REPORT] = templates.get_template("page.html").render(title=title, sections=sections, **parts)
+    write_views(folder, views)
     return images

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from sgdstudy.errors import InputError
 from sgdstudy.report import wording
-from sgdstudy.report.comparison import sweep_sections
-from sgdstudy.report.figures import chart_name, charts
+from sgdstudy.report.comparison import SWEEP_CHARTS, sweep_sections
+from sgdstudy.report.figures import RUN_CHARTS, chart_name, charts
 from sgdstudy.report.layout import Finding, Section, write_page
+from sgdstudy.runs.ownership import FIGURES, REPORT
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.checks import check
@@ -14,6 +15,8 @@ from sgdstudy.theory.claims import Claim
 from sgdstudy.theory.statistics import CONSISTENT, NOT_APPLICABLE, VIOLATED, overall
 
 OTHERS = "single-steps"
+RUN_VIEWS = (REPORT, *(f"{FIGURES}/{name}.pdf" for name in RUN_CHARTS))
+SWEEP_VIEWS = tuple(f"{FIGURES}/{name}.pdf" for name in SWEEP_CHARTS)
 
 
 def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, bytes]:

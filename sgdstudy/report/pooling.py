@@ -28,6 +28,7 @@ class Pool:
     factor: float
     variance_ratios: np.ndarray  # batch_variance / variance at each measured step.
     floor_per_lr: np.ndarray  # For each seed, if a constant step reached its floor.
+    noise_share: float  # Of the gap near the end; NaN where it is not known.
 
     @property
     def final(self) -> tuple[float, float]:
@@ -70,6 +71,7 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
         Sampler(first.summary["data"]["n"], first.config["sampling"]).factor(batch[0]),
         ratios[np.isfinite(ratios) & fixed & independent & (status != "diverged")],
         gaps[steps >= 0.75 * steps[-1]].mean(0) / lr[0] if at_floor else np.empty(0),
+        first.summary.get("facts", {}).get("phase", {}).get("noise_share") or np.nan,
     )
 
 

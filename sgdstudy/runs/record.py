@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sgdstudy.compiled import compiled
-from sgdstudy.readings import NOISE_WINDOW, Readings, Series, beside, smoothed_noise_scale
+from sgdstudy.readings import Readings, Series, beside, noise_scale
 from sgdstudy.runs.run import METRICS, PER_SEED, RUNNING_SUMS, Run
 from sgdstudy.steppers.plan import CHECKPOINT, Plan
 
@@ -121,19 +121,11 @@ class Record:
                 running = self.sums[name] + increase.cumsum(0)
                 self.per_seed[name][first:last], self.sums[name] = running[:-1], running[-1]
                 self.per_seed[name][0] = 0.0
-            self.add_noise_scale(self.rows, stop)
+            signal = self.columns["grad_norm_sq"][self.rows : stop]
+            self.columns["noise_scale"][self.rows : stop] = noise_scale(
+                self.columns["variance"][self.rows : stop], signal
+            )
         self.rows = stop
-
-    def add_noise_scale(self, start: int, stop: int) -> None:
-        """V/‖∇F‖² as a ratio of seed means: exact where measured, and else smoothed."""
-        columns, recent = self.columns, slice(max(0, start - NOISE_WINDOW), min(stop, self.plan.steps))
-        variance, signal = columns["variance"][start:stop], columns["grad_norm_sq"][start:stop]
-        if np.isnan(variance).any() and recent.stop > start:
-            estimates = columns["variance_estimate"][recent], columns["batch_grad_norm_sq"][recent]
-            smoothed = smoothed_noise_scale(*estimates, self.plan.factor[recent])
-            columns["noise_scale"][start : recent.stop] = smoothed[start - recent.start :]
-        exact = np.where(signal > 0, variance / signal, np.nan)
-        np.copyto(columns["noise_scale"][start:stop], exact, where=~np.isnan(variance))
 
     def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         steps = pd.DataFrame(self.table[:, : self.rows].T, columns=list(COLUMNS), copy=False)
@@ -146,6 +138,7 @@ class Record:
         """Continue after the first `rows` rows of `run`, whose checkpoints there are this plan's."""
         self.rows, self.sums = rows, {name: value.numpy() for name, value in sums.items()}
         self.table[:, :rows] = run.steps[list(COLUMNS)].to_numpy()[:rows].T
+        self.columns["noise_scale"][np.isnan(self.columns["variance"])] = np.nan  # Format 1 has estimates there.
         done = np.searchsorted(self.checkpoints, rows)
         for name, values in self.per_seed.items():
             values[:done] = run.per_seed(name)[:done]

@@ -1,5 +1,6 @@
 """A run: two tables and a summary. Everything else that the product shows is a view of these."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 FORMAT_VERSION = 1
-SMALLEST_GAP = 1e-14
 MAX_POINTS = 10_000  # Loggers get every step of a run up to this long.
 
 # Every metric, under its group in TensorBoard.
@@ -60,8 +60,24 @@ class Run:
 
     @property
     def smallest_gap(self) -> float:
-        """Gaps below this are rounding, and stay out of fits and verdicts."""
-        return max(self.constants["f_star_error"] or 0.0, SMALLEST_GAP)
+        """Gaps below this are rounding, and stay out of fits and verdicts. It follows the scale of F.
+
+        A squared residual r² is off by about ulp(y)·r, and never gets far below ulp(y)².
+        """
+        ulp, least = float(np.finfo(self.config["dtype"]).eps), abs(self.constants["f_star"])
+        start = max(abs(self.constants["initial_loss"] or 0.0), least)
+        size = start if self.config["problem"]["name"] == "logistic" else math.sqrt(start * least)
+        return max(self.constants["f_star_error"] or 0.0, 32 * ulp * size, (2048 * ulp) ** 2 * start)
+
+    def smallest(self, metric: str) -> float:
+        """`smallest_gap` in the units of `metric`."""
+        L, mu = self.constants["L"] or 1.0, self.constants["mu"]
+        return self.smallest_gap * {"grad_norm_sq": mu or L, "distance_sq": 1 / L}.get(metric, 1.0)
+
+    @property
+    def departure(self) -> str | None:
+        """What makes this run other than plain SGD, θ ← θ − ηg."""
+        return departure(self.config["optimizer"]["name"], self.config.get("trainer", {}))
 
     @property
     def checkpoints(self) -> np.ndarray:
@@ -78,6 +94,12 @@ class Run:
             return np.nan, np.nan
         error = self.steps[f"{name}_sem"].iat[known[-1]] if name in PER_SEED else np.nan
         return float(self.steps[name].iat[known[-1]]), float(error)
+
+
+def departure(optimizer: str, trainer: dict[str, Any]) -> str | None:
+    if optimizer != "sgd":
+        return optimizer
+    return "clipping" if trainer.get("gradient_clip_val") else "another precision" if "precision" in trainer else None
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

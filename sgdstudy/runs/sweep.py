@@ -16,9 +16,10 @@ import pandas as pd
 
 from sgdstudy.errors import InputError
 from sgdstudy.runs import folder as files
+from sgdstudy.runs.disk import write_json
+from sgdstudy.runs.ownership import ERROR, MANIFEST, write_views
 from sgdstudy.runs.run import FORMAT_VERSION, PER_SEED, Run, flatten
 
-MANIFEST, ERROR, TABLE = "sweep.json", "error.txt", "runs.csv"
 FINALS = (
     "loss",
     "suboptimality",
@@ -94,7 +95,7 @@ class Sweep:
             self.waiting.append(name)
         return row
 
-    def write_table(self) -> None:
+    def spreadsheet(self) -> str:
         """A leading apostrophe keeps text as text, and the byte-order mark says that it is UTF-8."""
 
         def cell(value: Any) -> Any:
@@ -102,7 +103,7 @@ class Sweep:
             return f"'{value}" if isinstance(value, str) and NOT_TEXT.match(value) else value
 
         cells = self.table.astype(object).map(cell).rename(columns=cell)
-        files.write_atomically(self.folder / TABLE, "\ufeff" + cells.to_csv(index=False))
+        return "\ufeff" + cells.to_csv(index=False)
 
 
 def outcome(run: Run) -> dict[str, Any]:
@@ -128,7 +129,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def announce(folder: Path, choices: Choices, command: str) -> None:
     """Record the runs that are about to start, after those of earlier commands on this folder."""
     runs = read_manifest(folder)["runs"] | choices
-    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "command": command, "runs": runs})
+    write_views(folder, {})  # From now on only a receipt makes an error.txt ours.
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "command": command, "runs": runs})
 
 
 def differing(configs: list[dict[str, Any]]) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgdstudy.problems import Problem
 from sgdstudy.problems.base import norm_sq
-from sgdstudy.readings import spread
+from sgdstudy.readings import spread, step_taken
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 ESTIMATES = ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate")
@@ -58,6 +58,10 @@ class Stepper:
         gradient, metrics = self.problem.exact(iterates)
         return Piece.of(metrics | {"batch_variance": norm_sq(gradient.sub_(directions))})
 
+    def heading_sq(self, chunk: Chunk) -> Tensor | None:
+        """‖v‖², where the chunk's one update was meant to be θ ← θ − ηv. None if the rule is not known."""
+        return chunk.estimates[1, 0]
+
     def gap(self, iterates: Tensor) -> Tensor:
         return self.problem.exact(iterates)[1]["suboptimality"]
 
@@ -84,7 +88,8 @@ class Stepper:
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         changes = start + 1 + np.flatnonzero(np.diff(self.plan.batch[start:stop]))
         edges = np.union1d(self.plan.kept(MEASURED, start, stop)[self.most_kept :: self.most_kept], changes)
-        for edge in [*edges.tolist(), stop]:
+        edges = np.union1d(edges, [self.plan.checked, self.plan.checked + 1])
+        for edge in [*edges[edges < stop].tolist(), stop]:
             while start < edge:
                 end = min(edge, start + self.longest_chunk(int(self.plan.batch[start])))
                 yield start, end
@@ -107,7 +112,10 @@ class Stepper:
     def advance(self, start: int, stop: int) -> Iterator[Piece]:
         """Rows start … stop − 1 of each metric, in order. Row T has no update."""
         for first, last in self.chunks(start, min(stop, self.plan.steps)):
+            before = self.theta.clone() if first in self.plan.checked else None
             chunk = self.step(first, last)
+            if before is not None and (heading_sq := self.heading_sq(chunk)) is not None:
+                yield Piece(("lr_taken",), step_taken(before, self.theta, heading_sq, float(self.plan.lr[first])))
             yield Piece(ESTIMATES[: len(chunk.estimates)], chunk.estimates)
             yield from self.measure(chunk, first, last)
         if stop > self.plan.steps:

@@ -59,6 +59,13 @@ class Optimizer:
         else:
             self.theta.sub_(direction, alpha=lr)
 
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        """v in θ ← θ − ηv, by the textbook formula, from a torch optimiser's state after the update."""
+        return None
+
+    def memory(self) -> dict[str, Any]:
+        return self.torch_optimizers[0].state.get(self.theta, {}) if self.torch_optimizers else {}
+
     def state_dict(self) -> Any:
         return [optimizer.state_dict() for optimizer in self.torch_optimizers]
 
@@ -73,6 +80,9 @@ class SGD(Optimizer):
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, lr=lr)
+
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        return direction
 
 
 @dataclass
@@ -102,6 +112,9 @@ class Momentum(Elementwise):
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, lr=lr, momentum=self.momentum)
 
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        return memory.get("momentum_buffer", direction)
+
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         require_decay("optimizer.momentum", self.momentum)
         gain = 1 / (1 - self.momentum)
@@ -116,6 +129,10 @@ class Adam(Elementwise):
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr=lr, betas=(self.beta1, self.beta2), eps=self.eps)
+
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        mean = memory["exp_avg"] / (1 - self.beta1 ** memory["step"])
+        return mean / ((memory["exp_avg_sq"] / (1 - self.beta2 ** memory["step"])).sqrt() + self.eps)
 
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         """A step moves each weight by about η: take 2% of θ*'s typical weight, or the usual 0.001."""
@@ -147,6 +164,9 @@ class SVRG(Optimizer):
             self.snapshot.copy_(self.theta)  # The penalty's terms at θ̃ cancel, so the anchor has none.
             self.anchor.copy_(self.problem.exact(self.theta)[0] - self.problem.l2 * self.theta)
         return gradient - self.problem.moments(self.snapshot, rows).gradient + self.anchor
+
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        return direction
 
     def state_dict(self) -> Any:
         return [self.snapshot, self.anchor]

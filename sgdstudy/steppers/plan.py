@@ -38,6 +38,11 @@ class Plan:
     def factor(self) -> np.ndarray:
         return self.sampler.factor(self.batch)
 
+    @cached_property
+    def checked(self) -> np.ndarray:
+        """The updates at which the weights' move is measured, to be compared with `lr`."""
+        return np.unique(np.minimum([0, 1, self.steps // 2, self.steps], self.steps - 1))
+
     def kept(self, level: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The rows in start … stop − 1 that are kept at `level` or above."""
         return start + np.flatnonzero(self.keep[start:stop] >= level)

@@ -114,6 +114,8 @@ class Team:
         measured, checkpoints = plan.kept(MEASURED, start, stop), plan.kept(CHECKPOINT, start, stop)
 
         def rows_of(name: str) -> np.ndarray:
+            if name == "lr_taken":
+                return plan.checked[(plan.checked >= start) & (plan.checked < stop)]
             return steps if name in ESTIMATES else checkpoints if name in AT_CHECKPOINTS else measured
 
         def fill(member: Any, group: range) -> dict[tuple[str, ...], int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgdstudy.problems import Problem
+from sgdstudy.problems.base import norm_sq
 from sgdstudy.steppers.base import Chunk, Stepper, with_spread
 from sgdstudy.steppers.graphs import Replay
 from sgdstudy.steppers.optimizers import SGD, Optimizer
@@ -59,7 +60,12 @@ class TorchStepper(Stepper):
                 directions[measured] = direction
                 measured += 1
         stacked = replay.estimates[:, : len(keep)] if replay else torch.stack(estimates, 1)
+        self.direction = direction
         return Chunk(with_spread(stacked), iterates, directions, totals)
+
+    def heading_sq(self, chunk: Chunk) -> Tensor | None:
+        heading = self.optimizer.heading(self.direction, self.optimizer.memory())
+        return None if heading is None else norm_sq(heading)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "optimizer": self.optimizer.state_dict()}

@@ -42,23 +42,17 @@ def power_between(label: str, low: float, high: float) -> Assumption:
 
 
 PLAIN_SGD = Assumption(
-    "plain SGD",
-    lambda e: (
-        e.config["optimizer"]["name"] == "sgd"
-        and not {"gradient_clip_val", "precision"} & {*e.config.get("trainer", {})}
-    ),
-    lambda e: (
-        "It is about plain SGD, and the run uses "
-        + (e.config["optimizer"]["name"] if e.config["optimizer"]["name"] != "sgd" else "clipping or another precision")
-        + "."
-    ),
+    "plain SGD", lambda e: not e.run.departure, lambda e: f"It is about plain SGD, and the run uses {e.run.departure}."
 )
 INDEPENDENT = Assumption(
     "independent batches",
     lambda e: e.config["sampling"] != "shuffle" or e.deterministic,
     "Shuffling makes a batch depend on the earlier ones of its epoch.",
 )
-MOVES = Assumption("η_0 > 0", lambda e: e.c > 0 and len(e.t), "The run has no update to check.")
+MOVES = Assumption("some η > 0", lambda e: e.eta.max() > 0 and len(e.t), "The run has no update to check.")
+LOWER_BOUND = Assumption(
+    "F ≥ f_star", lambda e: e.convex or not e.below_f_star, "F fell below problem.f_star, so the gaps bound nothing."
+)
 ALWAYS = (PLAIN_SGD, INDEPENDENT, MOVES)
 
 SMOOTH = Assumption(

@@ -9,19 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from sgdstudy.compiled import compiled
 from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption, rate_above, step_at_most
-from sgdstudy.theory.evidence import Evidence
+from sgdstudy.theory.evidence import Evidence, iterate
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """`per_seed` gives it for each seed at the checkpoints. `metric` names it, if the tables hold it."""
+    """`per_seed` gives it for each seed at the checkpoints. `metric` names it, if the tables hold it.
+
+    `noise` bounds the variance that the batches add to one seed's value, and `units` names a metric like it.
+    """
 
     label: str
     per_seed: Callable[[Evidence], np.ndarray]
     metric: str | None = None
+    noise: Callable[[Evidence], np.ndarray] = lambda e: np.zeros(len(e.t))
+    units: str = "suboptimality"
 
 
 @dataclass(frozen=True)
@@ -33,31 +37,49 @@ class Bound:
     limit: Callable[[Evidence], np.ndarray]
 
 
-GAP = Quantity("suboptimality", lambda e: e.seeds("suboptimality"), "suboptimality")
-DISTANCE = Quantity("squared distance to θ*", lambda e: e.seeds("distance_sq"), "distance_sq")
-MEAN_GRADIENT = Quantity("step-weighted mean of ‖∇F‖²", lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None])
-MEAN_GAP = Quantity("mean suboptimality so far", lambda e: e.seeds("sum_suboptimality") / e.t[:, None])
-WEIGHTED_GAP = Quantity("step-weighted mean suboptimality", lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None])
+# A step's noise ξ = g − ∇F moves F by η⟨∇F, ξ⟩ and d by 2η⟨θ − θ*, ξ⟩. Each proof adds these up.
+GAP = Quantity(
+    "suboptimality", lambda e: e.seeds("suboptimality"), "suboptimality", lambda e: e.noise_along("grad_norm_sq", e.mu)
+)
+DISTANCE = Quantity(
+    "squared distance to θ*",
+    lambda e: e.seeds("distance_sq"),
+    "distance_sq",
+    lambda e: 4 * e.noise_along("distance_sq", e.mu),
+    "distance_sq",
+)
+MEAN_GRADIENT = Quantity(
+    "step-weighted mean of ‖∇F‖²",
+    lambda e: e.seeds("sum_lr_grad_norm_sq") / e.S1[:, None],
+    noise=lambda e: 4 * e.noise_along("grad_norm_sq") / e.S1**2,
+    units="grad_norm_sq",
+)
+MEAN_GAP = Quantity(
+    "mean suboptimality so far",
+    lambda e: e.seeds("sum_suboptimality") / e.t[:, None],
+    noise=lambda e: e.noise_along("distance_sq", power=0) / e.t**2,
+)
+WEIGHTED_GAP = Quantity(
+    "step-weighted mean suboptimality",
+    lambda e: e.seeds("sum_lr_suboptimality") / e.S1[:, None],
+    noise=lambda e: 4 * e.noise_along("distance_sq") / e.S1**2,
+)
 LATER_GAP = Quantity(
     "mean suboptimality from step 1",
     lambda e: (e.seeds("sum_suboptimality") - e.eps_0 + e.seeds("suboptimality")) / e.t[:, None],
+    noise=MEAN_GAP.noise,
 )
 DESCENT_SUM = Quantity(
-    "Σ (2η − Lη²)‖∇F‖²", lambda e: 2 * e.seeds("sum_lr_grad_norm_sq") - e.L * e.seeds("sum_lr2_grad_norm_sq")
+    "descent sum Σ (2η − Lη²)‖∇F‖²",
+    lambda e: 2 * e.seeds("sum_lr_grad_norm_sq") - e.L * e.seeds("sum_lr2_grad_norm_sq"),
+    noise=lambda e: 4 * e.noise_along("grad_norm_sq"),
 )
-
-
-@compiled
-def iterate(start: float, keep: np.ndarray, add: np.ndarray) -> np.ndarray:
-    """x_0 … x_T for x_{k+1} = keep_k·x_k + add_k."""
-    x = np.full(len(keep) + 1, start)
-    for k in range(len(keep)):
-        x[k + 1] = keep[k] * x[k] + add[k]
-    return x
 
 
 def to_floor(e: Evidence, start: Any, rate: float, floor: float) -> np.ndarray:
-    return floor + (1 - rate) ** e.t * (start - floor)
+    """floor + (1 − rate)^t (start − floor), for a rate so small that 1 − rate rounds to 1 as well."""
+    exponent = e.t * np.log1p(-min(rate, 1.0))
+    return start * np.exp(exponent) - floor * np.expm1(exponent)
 
 
 def harmonic(e: Evidence, start: Any, level: float) -> np.ndarray:
@@ -108,7 +130,7 @@ def polynomial(e: Evidence) -> np.ndarray:
     return e.D2 * e.t ** (p - 1) / (2 * e.c) + e.G2 * e.c / (2 * (1 - p) * e.t**p)
 
 
-SMOOTH_G, SC_G = (a.SMOOTH, a.G), (*a.STRONGLY, a.G)
+SMOOTH_G, SC_G = (a.SMOOTH, a.LOWER_BOUND, a.G), (*a.STRONGLY, a.G)
 ONE_OVER_L = step_at_most("1/L", lambda e: 1 / e.L)
 IN_STAGES = Assumption(
     "stages", lambda e: e.config["schedule"]["name"].startswith("staged"), "The schedule has no stages."
@@ -127,10 +149,10 @@ BOUNDS = (
           lambda e: (e.eps_0 / e.c + np.pi**2 * e.L * e.G2 * e.c / 12) / np.log(e.t + 1)),
     Bound("grad-sqrt", "s̄_T ≤ (ε_0 + LG²c²(1 + ln T)/2) / (2c(√(T+1) − 1))", MEAN_GRADIENT, (a.ROOT, *SMOOTH_G),
           lambda e: (e.eps_0 + e.L * e.G2 * e.c**2 * (1 + np.log(e.t)) / 2) / (2 * e.c * (np.sqrt(e.t + 1) - 1))),
-    Bound("bcn", "s̄_T ≤ (2ε_0 + Lσ²S_2) / S_1", MEAN_GRADIENT, (a.SMOOTH, a.V, ONE_OVER_L),
+    Bound("bcn", "s̄_T ≤ (2ε_0 + Lσ²S_2) / S_1", MEAN_GRADIENT, (a.SMOOTH, a.LOWER_BOUND, a.V, ONE_OVER_L),
           lambda e: (2 * e.eps_0 + e.L * e.sigma2 * e.S2) / e.S1),
     Bound("ghadimi-lan", "Σ (2η_k − Lη_k²) s_k ≤ 2ε_0 + Lσ²S_2", DESCENT_SUM,
-          (a.SMOOTH, a.V, step_at_most("2/L", lambda e: 2 / e.L, strict=True)),
+          (a.SMOOTH, a.LOWER_BOUND, a.V, step_at_most("2/L", lambda e: 2 / e.L, strict=True)),
           lambda e: 2 * e.eps_0 + e.L * e.sigma2 * e.S2),
 
     Bound("zero-noise", "ε_{τ+1} ≤ (1 − μη_τ) ε_τ", GAP,

@@ -9,6 +9,7 @@ from sgdstudy.theory.claims import FEW_SEEDS, TESTED_STEPS, Claim, Comparison, c
 from sgdstudy.theory.evidence import Evidence
 from sgdstudy.theory.statistics import (
     CONSISTENT,
+    EQUALITY_ERRORS,
     INCONCLUSIVE,
     VIOLATED,
     equality_margin,
@@ -16,7 +17,7 @@ from sgdstudy.theory.statistics import (
     standard_error,
 )
 
-COVERAGE = 10  # Until each row is drawn about this often, a few rare ones can mislead a mean.
+STEP_TOLERANCE = 0.01
 NOISY = Assumption("noisy batches", lambda e: not e.deterministic, "A full batch has no noise.")
 EXACT = Assumption(
     "ridge",
@@ -44,8 +45,11 @@ def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.n
     margin = equality_margin(len(at)) * error + 1e-4
     if abs(claim.ratio - 1) <= margin:
         return claim.decide(CONSISTENT if margin < 1 else INCONCLUSIVE, found)
-    covered = e.batch[at].sum() * e.config["seeds"] >= COVERAGE * e.n
-    return claim.decide(VIOLATED, found) if covered else claim.decide(INCONCLUSIVE, f"{found} Too few rows were drawn.")
+    # One row may carry all of V. A batch's ratio then has a variance of up to 6 + n/b.
+    worst_error = np.sqrt(np.sum(6 + e.n / e.batch[at]) / e.config["seeds"]) / len(at)
+    if abs(claim.ratio - 1) <= EQUALITY_ERRORS * worst_error:
+        return claim.decide(INCONCLUSIVE, f"{found} Rare rows could explain that: use more seeds or steps.")
+    return claim.decide(VIOLATED, found)
 
 
 def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: Evidence) -> Claim:
@@ -57,11 +61,11 @@ def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: E
         return claim
     middle = min(int(np.searchsorted(e.t, e.T / 2)), len(e.t) - 1)
     level, guaranteed, source = min(
-        (c.theory[middle], int(e.t[np.argmax(c.theory <= c.theory[middle])]), s.id)
+        (np.nan_to_num(c.theory[middle], nan=np.inf), int(e.t[np.argmax(c.theory <= c.theory[middle])]), s.id)
         for s in curves
         if (c := s.comparison)
     )
-    reached = np.flatnonzero(e.column(metric) <= max(level, e.run.smallest_gap))
+    reached = np.flatnonzero(e.column(metric) <= max(level, e.run.smallest(metric)))
     hit = int(reached[0]) if len(reached) else None
     claim.numbers |= {"level": level, "hitting_time": hit, "guaranteed_by": guaranteed}
     if hit is None or hit > guaranteed:
@@ -79,30 +83,61 @@ def exact_moments(e: Evidence) -> Claim:
     samples, expected = e.seeds("suboptimality"), e.column("expected_suboptimality")[e.t]
     mean, error = samples.mean(1), np.zeros(len(e.t)) if e.deterministic else standard_error(samples)
     claim.comparison = Comparison("suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation")
-    covered = e.deterministic | (e.column("samples")[e.t] * e.config["seeds"] >= COVERAGE * e.n)
     rounding = 1e-6 if e.config["dtype"] == "float64" else 1e-2
-    at = np.flatnonzero(
-        covered & (expected > max(100 * e.run.smallest_gap, rounding**4 * e.eps_0)) & np.isfinite(expected + error)
-    )
-    if not len(at):
-        return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds or steps.")
+    visible = expected > max(1e4 * e.run.smallest_gap, rounding**4 * e.eps_0)
+    if not len(at := np.flatnonzero(visible & np.isfinite(expected + error))):
+        return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds, or a gap above rounding.")
     at = at[log_spaced(e.t[at], TESTED_STEPS)]
-    ratio = mean[at] / expected[at]
-    # A mean that is low by chance has a low scatter too, so its error is scaled up to the expected level.
-    allowed = equality_margin(e.config["seeds"]) * error[at] / np.minimum(mean[at], expected[at]) + rounding
-    worst = np.argmax(abs(ratio - 1) / allowed)
+    mean, expected, ratio = mean[at], expected[at], mean[at] / expected[at]
     claim.ratio = float(np.median(ratio))
-    if abs(ratio[worst] - 1) <= allowed[worst]:
+    # A mean that is low by chance has a low scatter too, so its error is scaled up to the expected level.
+    scatter = equality_margin(e.config["seeds"]) * error[at] / np.minimum(mean, expected)
+    off = abs(ratio - 1) - rounding - e.run.smallest_gap / expected
+    if (off <= scatter).all():
         return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
+    unseen = EQUALITY_ERRORS * np.sqrt(gap_variance(e, ratio < 1, at) / e.config["seeds"]) / expected
+    worst = np.nanargmax(off / np.fmax(np.fmax(scatter, unseen), 1e-300))
     found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
-    # θ remembers only its last 1/(ηL) batches. If those miss a rare row, the mean is low.
-    last = e.t[at][worst] - 1
-    remembered = e.batch[last] * e.config["seeds"] * min(last + 1, 1 / (e.eta[last] * e.L))
-    if ratio[worst] < 1 and not e.deterministic and (e.eta.max() * e.L_b > 1 or remembered < COVERAGE * e.n):
-        return claim.decide(INCONCLUSIVE, f"{found} Rare paths may carry the expectation: use more seeds.")
-    if not e.enough_seeds:
-        return claim.decide(INCONCLUSIVE, found + FEW_SEEDS)
-    return claim.decide(VIOLATED, found)
+    if not off[worst] > np.fmax(scatter, unseen)[worst]:
+        return claim.decide(INCONCLUSIVE, f"{found} Rare rows or paths may carry the expectation: use more seeds.")
+    return claim.decide(VIOLATED, found) if e.enough_seeds else claim.decide(INCONCLUSIVE, found + FEW_SEEDS)
+
+
+def gap_variance(e: Evidence, low: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """The variance of one seed's gap. Rare rows skew it upwards, so a mean that is `low` gets their worst case."""
+    if "expected_gap_variance" not in e.run.steps:  # As in format 1.
+        return np.full(len(at), np.inf)
+    V = e.column("expected_variance")[e.measured]
+    rare = e.accumulated(V**2, (e.L * e.eta**2 * e.phi / 2) ** 2 * e.n / e.batch, e.mu)
+    return e.column("expected_gap_variance")[e.t[at]].clip(min=0) + low * rare[at]
+
+
+def update(e: Evidence) -> Claim:
+    claim = Claim("update", "the weights move by the logged step size: θ_{τ+1} = θ_τ − η_τ g_τ", [])
+    taken = {int(step): lr for step, lr in e.run.summary.get("lr_taken", {}).items() if int(step) < e.T}
+    if not taken:
+        claim.reason = "No move could be compared with its step size: it was too small, or its rule is not known."
+        return claim
+    step = max(taken, key=lambda step: abs(taken[step] / e.eta[step] - 1))
+    claim.ratio = taken[step] / e.eta[step]
+    if abs(claim.ratio - 1) <= STEP_TOLERANCE:
+        return claim.decide(CONSISTENT, f"Each seed moved by the logged step at the {len(taken)} steps checked.")
+    return claim.decide(VIOLATED, f"At step {step:,} the weights moved by {claim.ratio:.3g} times the logged step.")
+
+
+def f_star(e: Evidence) -> Claim:
+    claim, constants = Claim("f-star", "F(θ) ≥ F* at every measured θ, within the error of F*", []), e.run.constants
+    if e.below_f_star:
+        way_out = "" if e.convex else " Lower problem.f_star."
+        return claim.decide(
+            VIOLATED, f"F reaches {e.lowest:.10g}, and F* is given as {constants['f_star']:.10g}.{way_out}"
+        )
+    # Ridge's F comes from F* and a closed form, so it is compared with a plain sum over the rows.
+    start, summed = e.column("loss")[0], constants["initial_loss"]
+    allowed = e.rounding * abs(summed) + 4 * np.sqrt(abs(summed) * e.run.smallest_gap)
+    if e.convex and abs(start - summed) > allowed:
+        return claim.decide(VIOLATED, f"F* and the gap at θ_0 add up to {start:.10g}, and F(θ_0) is {summed:.10g}.")
+    return claim.decide(CONSISTENT, f"No measured value of F lies below F* = {constants['f_star']:.6g}.")
 
 
 def divergence(e: Evidence) -> Claim:
@@ -131,6 +166,8 @@ def check(run: Run) -> list[Claim]:
         for claim in (variance, second):
             claim.assumes, claim.numbers = [], {}
         return [
+            update(e),
+            f_star(e),
             identity(variance, e, "‖g − ∇F‖²", "batch_variance", noise),
             identity(second, e, "‖g‖²", "batch_grad_norm_sq", noise + e.column("grad_norm_sq")),
             exact_moments(e),

@@ -36,6 +36,8 @@ class Comparison:
     theory: np.ndarray
     metric: str | None = None
     theory_label: str = "bound"
+    units: str | None = "suboptimality"
+    least_error: np.ndarray | float = 0.0  # What V says the error may be, whatever the seeds' scatter.
 
 
 @dataclass
@@ -71,26 +73,34 @@ def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evi
 
 def compare(claim: Bound | Inequality, e: Evidence) -> Comparison:
     if isinstance(claim, Bound):
-        samples, quantity = claim.quantity.per_seed(e), claim.quantity
-        return Comparison(
-            quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e), quantity.metric
-        )
+        quantity = claim.quantity
+        samples = quantity.per_seed(e)
+        found = Comparison(quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e))
+        found.metric, found.units = quantity.metric, quantity.units
+        found.least_error = np.sqrt(quantity.noise(e) / samples.shape[1])
+        return found
     steps, left, right = claim.sides(e)
     if claim.noise:  # The two sides move together, so the error is that of their difference.
-        error = np.maximum(standard_error(left - right), np.sqrt(claim.noise(e).mean(1) / left.shape[1]))
-        return Comparison("left side", steps, left.mean(1), error, right.mean(1), None, "right side")
-    worst = np.arange(len(steps)), np.argmax(left - right, axis=1)
-    return Comparison(
-        "left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst], None, "right side"
-    )
+        found = Comparison("left side", steps, left.mean(1), standard_error(left - right), right.mean(1))
+        found.least_error = np.sqrt(claim.noise(e).mean(1) / left.shape[1])
+    else:
+        worst = np.arange(len(steps)), np.argmax(left - right, axis=1)
+        found = Comparison("left side, worst seed", steps, left[worst], np.zeros(len(steps)), right[worst])
+    found.theory_label, found.units = "right side", claim.units
+    return found
+
+
+def rounding_floor(units: str | None, e: Evidence) -> float:
+    """Differences below this are rounding, or the error of F* and θ*."""
+    gap = 4 * e.run.smallest_gap + (e.rounding**1.5 if e.convex else e.rounding) * abs(e.column("loss")[0])
+    if units == "distance_sq":
+        return gap / (e.mu or e.L)
+    return 1e-300 + (0.0 if units is None else gap * e.L if units == "grad_norm_sq" else gap)
 
 
 def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain: bool) -> Claim:
     """Violated only where mean − t·error still exceeds the bound, and by more than rounding."""
-    c, rounding = comparison, 1e-9 if e.config["dtype"] == "float64" else 1e-4
-    floor = 4 * e.run.smallest_gap + (rounding**1.5 if e.convex else rounding) * abs(e.column("loss")[0])
-    if c.metric == "distance_sq":
-        floor /= e.mu
+    c, rounding, floor = comparison, e.rounding, rounding_floor(comparison.units, e)
     usable = np.flatnonzero(np.isfinite(c.mean) & np.isfinite(c.theory) & (np.maximum(c.mean, c.theory) > floor))
     if not len(usable):
         unmeasured = not len(c.steps) or np.isnan(c.mean).all()
@@ -101,7 +111,8 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain
         )
         return claim.decide(INCONCLUSIVE, why)
     at = usable[log_spaced(c.steps[usable], TESTED_STEPS)]
-    mean, limit, error = c.mean[at], c.theory[at], np.zeros(len(at)) if e.deterministic else c.error[at]
+    mean, limit = c.mean[at], c.theory[at]
+    error = np.zeros(len(at)) if e.deterministic else np.maximum(c.error, np.nan_to_num(c.least_error))[at]
     claim.comparison, claim.ratio = c, float(np.max(mean / np.maximum(limit, floor)))
     claim.numbers["final_ratio"] = float(mean[-1] / max(limit[-1], floor))
     if np.isnan(error).any():

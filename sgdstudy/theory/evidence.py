@@ -3,9 +3,20 @@
 from functools import cache, cached_property
 
 import numpy as np
+from scipy.special import exprel
 
+from sgdstudy.compiled import compiled
 from sgdstudy.runs.run import Run
 from sgdstudy.sampling import Sampler
+
+
+@compiled
+def iterate(start: float, keep: np.ndarray, add: np.ndarray) -> np.ndarray:
+    """x_0 … x_T for x_{k+1} = keep_k·x_k + add_k."""
+    x = np.full(len(keep) + 1, start)
+    for k in range(len(keep)):
+        x[k + 1] = keep[k] * x[k] + add[k]
+    return x
 
 
 class Evidence:
@@ -22,11 +33,15 @@ class Evidence:
         self.phi = Sampler(self.n, self.config["sampling"]).factor(self.batch)
         self.L = max([constants["L"], *run.summary.get("curvature", {}).values()])
         self.L_max, self.mu = constants["L_max"] or self.L, constants["mu"] or 0.0
+        if 0 < self.mu < 1e-4 * self.L:  # The least eigenvalue is known only to the rounding of the largest.
+            self.mu = max(self.config["problem"]["l2"], self.mu - 1e-15 * self.L)
         self.eps_0, self.d_0 = self.column("suboptimality")[0], constants["initial_distance_sq"]
         # A batch that grows only lowers these two, so their first values serve the whole run.
         self.L_b = self.L + self.phi.max() * (self.L_max - self.L)
         self.noise = self.phi.max() * (constants["variance_at_optimum"] or 0.0)  # σ_b²
         self.deterministic = not self.phi.any() or self.n == 1
+        self.rounding = 1e-9 if self.config["dtype"] == "float64" else 1e-4
+        self.noises: dict[tuple[str, float, int], np.ndarray] = {}
         self.enough_seeds = self.deterministic or self.config["seeds"] >= 8
 
     def up_to_t(self, values: np.ndarray) -> np.ndarray:
@@ -40,6 +55,38 @@ class Evidence:
     @cached_property
     def S2(self) -> np.ndarray:
         return self.up_to_t(self.eta**2)
+
+    @cached_property
+    def measured(self) -> np.ndarray:
+        """The steps with exact metrics."""
+        return np.flatnonzero(~np.isnan(self.column("loss")))
+
+    def accumulated(self, terms: np.ndarray, weights: np.ndarray, rate: float) -> np.ndarray:
+        """Σ_{k<t} weights_k·terms_k·exp(−2·rate·Σ_{k<j<t} η_j), with `terms` given at the measured steps."""
+        first, last = self.measured[:-1], self.measured[-1]
+        fading = 2 * rate * np.add.reduceat(self.eta[:last], first)
+        since = fading * (1 - 1 / np.diff(self.measured))
+        added = np.add.reduceat(weights[:last], first) * np.fmax(terms[:-1], terms[1:]) * exprel(-since)
+        return iterate(0.0, np.exp(-fading), added)[np.searchsorted(self.measured, self.t)]
+
+    def noise_along(self, name: str, rate: float = 0.0, power: int = 2) -> np.ndarray:
+        """Var Σ η⟨v, g − ∇F⟩ ≤ Σ η²‖v‖²φV, where the metric `name` is ‖v‖². It counts rows that no seed drew."""
+        if (key := (name, rate, power)) not in self.noises:
+            terms = self.column(name)[self.measured] * self.column("variance")[self.measured]
+            self.noises[key] = self.accumulated(terms, self.eta**power * self.phi, rate)
+        return self.noises[key]
+
+    @cached_property
+    def lowest(self) -> float:
+        """The least value that F is shown to take. A step of 1/L lowers a convex F by ‖∇F‖²/(2L)."""
+        pairs = [(get("loss"), get("grad_norm_sq")) for get in (self.column, self.run.per_seed)]
+        values = np.concatenate([(F - s / (2 * self.L) if self.convex else F).ravel() for F, s in pairs])
+        sizes = np.concatenate([abs(F).ravel() for F, _ in pairs])
+        return float(np.fmin.reduce(values + self.rounding * sizes))
+
+    @property
+    def below_f_star(self) -> bool:
+        return bool(self.lowest < self.run.constants["f_star"] - 4 * self.run.smallest_gap)
 
     def largest(self, exact: np.ndarray, estimate: np.ndarray) -> float:
         """The peak over the updates of a seed mean: exact where measured, and else from the batches."""

@@ -1,11 +1,13 @@
-"""What a run's own measurements say: its slopes, its last phase, a safe step and the noise scale."""
+"""What a run's own measurements say: its slopes, how it ended, a safe step and the noise scale."""
 
 from typing import Any
 
 import numpy as np
 
 from sgdstudy.runs.run import Run
-from sgdstudy.theory.statistics import Slope, fit_slope, standard_error
+from sgdstudy.theory.ending import phase
+from sgdstudy.theory.evidence import Evidence
+from sgdstudy.theory.statistics import Slope, fit_slope
 
 SLOPES = ("suboptimality", "grad_norm_sq", "distance_sq", "averaged_suboptimality")
 
@@ -21,62 +23,30 @@ def slope(run: Run, metric: str, start: float | None = None) -> Slope | None:
     start = max(1, (len(run.steps) - 1) / 10 if start is None else start)
     with np.errstate(all="ignore"):
         mean = samples.mean(1)
-    usable = (steps >= start) & (mean > run.smallest_gap) & np.isfinite(mean)
+    usable = (steps >= start) & (mean > run.smallest(metric)) & np.isfinite(mean)
     return fit_slope(offset(run) + steps[usable], samples[usable]) if usable.sum() >= 4 else None
 
 
-def phase(run: Run) -> dict[str, Any]:
-    """Compare each seed's gap in the last quarter of the run with that in the second quarter."""
-    steps, gaps, last = run.checkpoints, run.per_seed("suboptimality"), len(run.steps) - 1
-    if run.status == "diverged":
-        return {"value": "diverged", "text": f"diverged at step {last:,}: the step is too large."}
-    early, late = gaps[(steps >= 0.2 * last) & (steps < 0.55 * last)], gaps[steps >= 0.75 * last]
-    level = float(np.nanmean(run.steps["suboptimality"].to_numpy()[int(0.75 * last) :]))
-    if level <= run.smallest_gap:
-        return {"value": "converged", "level": level, "text": "converged: the gap is below rounding."}
-    if level > gaps[0].mean() > run.smallest_gap:
-        return {
-            "value": "above_start",
-            "level": level,
-            "text": "above where it began: the step is too large.",
-        }
-    if not len(early):
-        return {"value": "unclear", "level": level, "text": "unclear: too few steps were measured exactly."}
-    drops = early.mean(0) - late.mean(0)
-    error = float(
-        standard_error(drops)
-        if len(drops) >= 4
-        else np.hypot(standard_error(early.ravel()), standard_error(late.ravel()))
-    )
-    if drops.mean() > 3 * error or (np.isnan(error) and late.mean() < 0.8 * early.mean()):
-        fall = drops.mean() / early.mean()
-        text = f"still descending: the gap fell by {fall:.0%} from the second quarter of the run to the last."
-        return {"value": "descending", "level": level, "text": text}
-    if not error <= 0.5 * level:
-        return {
-            "value": "unclear",
-            "level": level,
-            "text": "unclear: the noise hides any trend. Use more seeds.",
-        }
-    text = f"at its noise floor, a gap of about {level:.2g}. A smaller step or a larger batch lowers it."
-    if run.steps["lr"].iat[last - 1] < run.steps["lr"].iat[last // 2]:
-        text = f"level within noise, at a gap of about {level:.2g}, while the step was still shrinking."
-    return {"value": "floor", "level": level, "text": text}
-
-
-def safe_step(run: Run) -> dict[str, Any]:
+def safe_step(run: Run, ending: dict[str, Any]) -> dict[str, Any]:
     constants, scope = run.constants, "plain SGD at this batch"
-    if "critical_step" in constants:
+    if not run.summary["problem"]["convex"]:
+        lr = run.steps["lr"].dropna()
+        if ending["value"] in ("diverged", "above_start") or not run.final("loss")[0] < run.steps["loss"].iat[0]:
+            return {
+                "value": None,
+                "text": "unknown: no theory gives one for a network, and this loss did not fall.",
+            }
+        value = float(lr.median())
+        why = f"about {value:.4g}: this run's loss fell at such steps. No theory gives one for a network."
+        return {"value": value, "text": why}
+    value = 2 / constants["L_b"] if run.config["problem"]["name"] == "ridge" else 1 / constants["L_b"]
+    formula = f"{round(value * constants['L_b'])}/L_b"
+    if run.config["sampling"] == "shuffle":
+        why = f"{formula} for {scope}: only a guide, since the theory needs independent batches"
+    elif "critical_step" in constants:
         value, why = constants["critical_step"], f"the exact limit for {scope}"
-    elif run.config["problem"]["name"] == "ridge":
-        value, why = 2 / constants["L_b"], f"2/L_b, proven for {scope}"
-    elif run.summary["problem"]["convex"]:
-        value, why = 1 / constants["L_b"], f"1/L_b, proven for {scope}"
     else:
-        if not (curvature := max([constants["L"], *run.summary["curvature"].values()])):
-            return {"value": None, "text": "unknown: no curvature was found."}
-        value = 1 / curvature
-        why = "1/L at the largest curvature measured: an estimate, not a guarantee"
+        why = f"{formula}, proven for {scope}"
     return {"value": value, "text": f"a constant step below {value:.4g} ({why})."}
 
 
@@ -97,7 +67,8 @@ def noise_scale(run: Run) -> dict[str, Any]:
 
 def facts(run: Run) -> dict[str, Any]:
     with np.errstate(all="ignore"):
-        return {"phase": phase(run), "safe_step": safe_step(run), "noise_scale": noise_scale(run)}
+        ending = phase(Evidence(run))
+        return {"phase": ending, "safe_step": safe_step(run, ending), "noise_scale": noise_scale(run)}
 
 
 def slopes(run: Run) -> dict[str, Any]:

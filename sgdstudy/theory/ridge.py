@@ -15,7 +15,7 @@ from sgdstudy.compiled import compiled
 from sgdstudy.problems import Linear
 
 MAX_FEATURES = 100
-CURVES = ("suboptimality", "grad_norm_sq", "distance_sq", "variance", "averaged_suboptimality")
+CURVES = ("suboptimality", "grad_norm_sq", "distance_sq", "variance", "averaged_suboptimality", "gap_variance")
 
 
 def cost(problem: Linear, steps: int) -> float:
@@ -46,7 +46,7 @@ class Moments:
     def curves(self, lr: np.ndarray, factor: np.ndarray) -> dict[str, np.ndarray]:
         """The expectation of each of CURVES at steps 0 … T."""
         state = np.append(self.start, 1.0)
-        rows = follow(self.operator, state, self.h, self.h[self.i], self.h[self.j], self.diagonal, lr, factor)
+        rows = follow(self.operator, state, self.h, self.i, self.j, self.diagonal, lr, factor)
         return dict(zip(CURVES, rows, strict=True))
 
     def linear_parts(self, factor: float) -> tuple[np.ndarray, np.ndarray]:
@@ -77,15 +77,22 @@ def moments(problem: Linear) -> Moments:
 
 @compiled
 def follow(
-    operator: np.ndarray, state: np.ndarray, h: np.ndarray, h_i: np.ndarray, h_j: np.ndarray,
+    operator: np.ndarray, state: np.ndarray, h: np.ndarray, i: np.ndarray, j: np.ndarray,
     diagonal: np.ndarray, lr: np.ndarray, factor: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
-    """The averaged iterate needs the diagonals of P = E (Σ earlier δ) δᵀ and W = E (Σ δ)(Σ δ)ᵀ."""
-    packed, out = len(operator), np.zeros((5, len(lr) + 1))
+    """The averaged iterate needs the diagonals of P = E (Σ earlier δ) δᵀ and W = E (Σ δ)(Σ δ)ᵀ.
+
+    With C = M − mmᵀ, one seed's gap has the variance (Hm)ᵀC(Hm) + tr((HC)²)/2, if δ is Gaussian.
+    """
+    packed, out, h_i, h_j = len(operator), np.zeros((6, len(lr) + 1)), h[i], h[j]
     N, P, W = np.empty(packed), np.zeros(len(h)), np.zeros(len(h))
     for t in range(len(lr) + 1):
         np.dot(operator, state, N)
         eta = lr[t] if t < len(lr) else 0.0
+        for k in range(packed):
+            outer = state[packed + i[k]] * state[packed + j[k]] * (1.0 if i[k] == j[k] else np.sqrt(2.0))
+            C = state[k] - outer
+            out[5, t] += h_i[k] * h_j[k] * C * (outer + C / 2)
         for k in range(len(h)):
             M = state[diagonal[k]]
             W[k] += 2 * P[k] + M

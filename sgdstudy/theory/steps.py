@@ -21,6 +21,7 @@ class Inequality:
     # For a claim about expectations, a bound on each seed's variance of left − right. Without one,
     # the claim holds on every path.
     noise: Callable[[Evidence], np.ndarray] | None = None
+    units: str | None = "suboptimality"  # None is arithmetic on the schedule.
 
 
 class Move:
@@ -94,8 +95,8 @@ INEQUALITIES = (
     Inequality("sc-step", "ε_{τ+1} ≤ (1 − 2μη) ε_τ + (L/2)η² E‖g‖²", a.STRONGLY, gap_step,
                noise_along("grad_norm_sq", 1)),
     Inequality("dist-step", "d_{τ+1} ≤ (1 − 2μη) d_τ + η² E‖g‖²", a.STRONGLY, distance_step,
-               noise_along("distance_sq", 4)),
-    Inequality("step-sum", "S_1 ≤ c(1 + ∫_1^T u^{−p} du)", (a.POLYNOMIAL,), step_sum),
-    Inequality("sc-product", "Π (1 − 2μη_k) ≤ exp(−2μS_1)", (*a.STRONGLY, a.CONTRACTS), product),
+               noise_along("distance_sq", 4), "distance_sq"),
+    Inequality("step-sum", "S_1 ≤ c(1 + ∫_1^T u^{−p} du)", (a.POLYNOMIAL,), step_sum, units=None),
+    Inequality("sc-product", "Π (1 − 2μη_k) ≤ exp(−2μS_1)", (*a.STRONGLY, a.CONTRACTS), product, units=None),
 )
 # fmt: on

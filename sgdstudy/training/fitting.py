@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback
 
@@ -40,9 +41,10 @@ class Fitting:
             self.record.restore(earlier, checkpoint["step"] + ended, checkpoint["sums"])
         # A large step that later shrinks can overshoot by many orders of magnitude and still come back.
         constants = study.problem.constants
-        self.scale = max(abs(constants.initial_loss), 1e-100)
         recovers = study.problem.convex and study.plan.lr[-1] * constants.expected_smoothness(study.plan.factor[-1]) < 1
-        self.recorder = Recorder(self.record, self.scale * (1e60 if recovers else 1e12), study.undefined_metrics())
+        self.recorder = Recorder(
+            self.record, self.scale, 1e60 if recovers else 1e12, study.undefined_metrics(), summary["lr_taken"]
+        )
         self.module: BlockModule | PlainModule
         self.source: BlockModule | PlainReadings
         if study.loop == "blocks":
@@ -74,8 +76,18 @@ class Fitting:
                 self.recorder.write([logger for logger in loggers if isinstance(logger, TensorBoard)], 0)
 
         finished = self.record.rows > self.study.steps
-        exploded = finished and not abs(self.record.columns["loss"][-1]) <= 1e3 * self.scale
+        exploded = finished and not self.record.columns["loss"][-1] <= 1e3 * self.recorder.scale
         return self.run("diverged" if self.recorder.diverged or exploded else "finished" if finished else "interrupted")
+
+    def scale(self, record: Record) -> float:
+        """The size of F near θ_0. F(θ_0) itself may be 0, so its slope and curvature count too."""
+        problem, first = self.study.problem, {name: values[0] for name, values in record.columns.items()}
+        sizes = [first["loss"], first["batch_loss"], problem.constants.f_star, 1e-100]
+        if not problem.convex:
+            L = problem.constants.L
+            sizes.append(first["batch_grad_norm_sq"] * (1 / L if L else record.plan.lr.max()))
+            sizes.append(1e-3 * L * problem.initial().square().sum().item())
+        return float(np.nanmax(np.abs(sizes)))
 
     def first_replica(self) -> torch.Tensor:
         return self.source.group_states()[0]["theta"][0]

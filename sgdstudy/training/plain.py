@@ -103,6 +103,9 @@ class Follower(Stepper):
         kept = (torch.cat([self.theta[:0], *each])[:, None] for each in (iterates, directions, checkpoints))
         return Chunk(torch.stack(estimates, 1)[..., None], *kept)
 
+    def heading_sq(self, chunk: Chunk) -> None:
+        return None
+
 
 class PlainReadings(Callback):
     """Gives a `PlainModule` the outputs of a `BlockModule`, whenever a block of its steps is complete."""

@@ -1,11 +1,14 @@
 """What happens once a run has ended: the theory is set beside it, and its views are written."""
 
+from pathlib import Path
+
 import numpy as np
 
 from sgdstudy.callbacks.events import BANDS, TAGS, TensorBoard
 from sgdstudy.callbacks.recorder import logged_rows
 from sgdstudy.problems import Linear
-from sgdstudy.runs.folder import plain
+from sgdstudy.runs.disk import plain
+from sgdstudy.runs.ownership import RUN, require_free
 from sgdstudy.runs.run import Run
 from sgdstudy.steppers.team import blas_controller
 from sgdstudy.theory import facts, ridge
@@ -18,7 +21,7 @@ from sgdstudy.training.study import Study
 def add_exact_curve(run: Run, study: Study, wanted: bool | str) -> None:
     """Ridge's expected curves, floor and critical step. "auto" spends 3 s for a folder, and else a trifle."""
     problem, plan = study.problem, study.plan
-    if not isinstance(problem, Linear) or problem.classify or not study.plain_sgd:
+    if not isinstance(problem, Linear) or problem.classify or run.departure:
         return
     cost = ridge.cost(problem, plan.steps)
     budget = 3 * SECOND if run.folder else max(0.03 * SECOND, study.cost.sum() / 10)
@@ -69,6 +72,12 @@ def draw_theory(run: Run, claims: list[Claim], study: Study, board: TensorBoard)
         board.log_rows(steps, {"theory/exact-moments": run.steps["expected_suboptimality"].to_numpy()[steps]})
         charts.setdefault("suboptimality", [TAGS["suboptimality"]]).append("theory/exact-moments")
     board.log_layout([name for name in BANDS if run.steps[f"{name}_sem"].notna().any()], charts)
+
+
+def require_room(folder: Path, report: bool) -> None:
+    if report:
+        from sgdstudy.report.pages import RUN_VIEWS
+    require_free(folder, RUN, RUN_VIEWS if report else ())
 
 
 def publish(run: Run, claims: list[Claim], study: Study, board: TensorBoard | None, report: bool) -> None:

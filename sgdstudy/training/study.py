@@ -14,7 +14,7 @@ from sgdstudy.problems import Problem
 from sgdstudy.sampling import Sampler
 from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
 from sgdstudy.steppers import team
-from sgdstudy.steppers.optimizers import SGD, SVRG, as_optimizer
+from sgdstudy.steppers.optimizers import SVRG, as_optimizer
 from sgdstudy.steppers.plan import MEASURED, Plan
 from sgdstudy.training import sizing
 from sgdstudy.training.devices import resolve_device, resolve_dtype
@@ -106,10 +106,6 @@ class Study:
         batch = self.schedule.batches(steps, self.batch, self.problem.n)
         self.require_fit(int(batch.max()))
         return Plan(self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every))
-
-    @property
-    def plain_sgd(self) -> bool:
-        return type(self.optimizer) is SGD
 
     def undefined_metrics(self) -> list[str]:
         """There is no distance without a minimiser, and φV is not the variance of SVRG's direction."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from sgdstudy.callbacks.recorder import thinning
 from sgdstudy.problems import Linear
-from sgdstudy.runs import folder as files
+from sgdstudy.runs.disk import plain
 from sgdstudy.runs.run import FORMAT_VERSION
 from sgdstudy.training import devices, trainers
 from sgdstudy.training.study import Study
@@ -24,7 +24,7 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in packages}
 
 
-def describe(study: Study, options: dict[str, Any], command: str | None) -> dict[str, Any]:
+def describe(study: Study, options: dict[str, Any], command: str | None, probes: Any) -> dict[str, Any]:
     """The summary of a run that has not ended."""
     problem = study.problem
     constants = asdict(problem.constants)
@@ -33,7 +33,7 @@ def describe(study: Study, options: dict[str, Any], command: str | None) -> dict
     if isinstance(problem, Linear) and problem.size <= LISTED_WEIGHTS:
         constants["optimum"] = problem.optimum
     arithmetic = {key: value for key, value in options.items() if key not in trainers.HARMLESS}
-    return files.plain(
+    return plain(
         {
             "format_version": FORMAT_VERSION,
             "status": "interrupted",
@@ -46,9 +46,15 @@ def describe(study: Study, options: dict[str, Any], command: str | None) -> dict
                 "fingerprint": problem.fingerprint,
                 "notes": problem.data_notes,
             },
-            "problem": {"parameters": problem.size, "convex": problem.convex, "smooth": problem.smooth},
+            "problem": {
+                "parameters": problem.size,
+                "convex": problem.convex,
+                "smooth": problem.smooth,
+                "probes": probes,
+            },
             "constants": constants,
             "curvature": {},
+            "lr_taken": {},
             "notes": notes,
             "claims": [],
             "tensorboard_every": thinning(study.plan),

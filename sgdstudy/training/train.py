@@ -15,12 +15,13 @@ from sgdstudy.callbacks.events import TensorBoard
 from sgdstudy.callbacks.progress import Progress
 from sgdstudy.errors import InputError, Interrupted, require_number
 from sgdstudy.problems import Problem
+from sgdstudy.runs import disk
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.run import Run
 from sgdstudy.schedules import AUTO, Schedule
-from sgdstudy.training import devices, resume, trainers
+from sgdstudy.training import devices, objective, resume, trainers
 from sgdstudy.training.fitting import Fitting
-from sgdstudy.training.publish import assess, publish
+from sgdstudy.training.publish import assess, publish, require_room
 from sgdstudy.training.study import Study
 from sgdstudy.training.summary import describe
 
@@ -55,15 +56,20 @@ def train(
     folder = Path(out) if out is not None else None
     first = trainers.claim_rank()
     writes = folder is not None and first  # DDP's other processes only read.
-    with files.claim(folder) if folder and writes else nullcontext(), devices.exact_arithmetic(study.device):
-        summary = describe(study, options, command)
+    if folder and writes:
+        require_room(folder, report)
+    with disk.claim(folder) if folder and writes else nullcontext(), devices.exact_arithmetic(study.device):
+        probes = objective.probes(problem, study.dtype) if folder and not problem.built_in else None
+        summary = describe(study, options, command, probes)
         earlier = resume.earlier_run(folder, study, summary) if folder else None
         if earlier and earlier.status != "interrupted" and earlier.config["steps"] == study.steps:
             return earlier
         checkpoint = files.load_checkpoint(folder) if folder and earlier else None
         if earlier and checkpoint:
             resume.keep_earlier_rows(study, earlier, checkpoint["step"])
-            summary = describe(study, options, command) | {"curvature": earlier.summary["curvature"]}
+            summary = describe(study, options, command, probes) | {
+                key: earlier.summary.get(key, {}) for key in ("curvature", "lr_taken")
+            }
             started -= earlier.summary["timing"]["seconds"]
 
         fitting = Fitting(study, summary, folder if writes else None, started, earlier, checkpoint)
@@ -79,7 +85,7 @@ def train(
             fitting.save(replace(run, summary=run.summary | {"status": "interrupted"}))
         if run.status != "interrupted" and folder and writes:
             publish(run, claims, study, board, report)
-            files.write_json(folder / files.SUMMARY, run.summary)
+            disk.write_json(folder / files.SUMMARY, run.summary)
     if stop.signal:
         raise Interrupted(stop.signal, run)
     return run
