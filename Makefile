@@ -13,10 +13,7 @@ test: $(VENV)/.dev
 
 # The CUDA tests, the 1/b law on all four problems, and the benchmark.
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA GPU.')"
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python scripts/reproduce.py experiment=batch_variance device=cuda
-	$(BIN)/python scripts/benchmark.py gpu
+	$(BIN)/python scripts/check_gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

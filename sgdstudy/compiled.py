@@ -1,29 +1,42 @@
 """How every Numba function in the package is compiled."""
 
+import inspect
 import zlib
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.registry import cpu_target
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS: Any = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-PARTS = ("compiled.py", "sampling.py", "steppers/cpu_rows.py", "steppers/links.py", "steppers/simd.py")
 INLINE: Any = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
-@cache
-def sources_digest() -> str:
-    """Numba's cache notices a change to a kernel's own file, but not to the files of its parts."""
-    package = Path(__file__).parent
-    return f"{zlib.crc32(b''.join((package / name).read_bytes() for name in PARTS)):08x}"
+def ingredients(function: Any, seen: set[Any]) -> Iterator[bytes]:
+    """The file of each function of ours that a kernel reaches, and each constant that it freezes."""
+    seen.add(function)
+    if (path := Path(function.__code__.co_filename)) not in seen and path.is_file():
+        seen.add(path)
+        yield path.read_bytes()
+    for name in function.__code__.co_names:
+        value = inspect.unwrap(function.__globals__.get(name))
+        if isinstance(value, int | float | tuple):
+            yield repr(value).encode()
+        elif inspect.isfunction(value) and value.__module__.startswith("sgdstudy") and value not in seen:
+            yield from ingredients(value, seen)
+
+
+def digest(function: Callable[..., Any]) -> str:
+    """Numba's cache sees only the kernel's own file. And two kinds of CPU that share a home race for its names."""
+    cpu = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
+    return f"{zlib.crc32(b''.join([cpu, Path(__file__).read_bytes(), *ingredients(function, set())])):08x}"
 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """An entry point: it releases the GIL, and is cached on disk wherever a folder is writable."""
-    function.__qualname__ += f"_{sources_digest()}"
+    function.__qualname__ += f"_{digest(function)}"
     try:
         return numba.njit(function, cache=True, **OPTIONS)
     except RuntimeError:

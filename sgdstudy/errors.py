@@ -41,3 +41,8 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name}={value!r} is not known. Choose one of: {', '.join(choices)}.")
     return value
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, cut to one short line."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".:") or type(error).__name__

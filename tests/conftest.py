@@ -18,6 +18,8 @@ def real_data():
 
 
 def pytest_configure(config):
-    """Parallel workers whose idle threads spin would starve one another."""
+    if config.getoption("markexpr") != "gpu":  # So that device=auto runs the same code on every machine.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Parallel workers whose idle threads spin would starve one another.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -54,14 +54,17 @@ def test_the_triton_kernel_in_the_interpreter():
 
 
 @pytest.mark.parametrize(
-    ("capability", "kind", "sampling", "dtype", "batch"),
+    ("capability", "kind", "sampling", "dtype", "batch", "d"),
     [
-        (80, "binary", "iid", "float64", 64),
-        (90, "binary", "iid", "float64", 1),
-        (90, "ridge", "distinct", "float32", 8),
+        (80, "binary", "iid", "float64", 64, 31),
+        (90, "binary", "iid", "float64", 64, 31),
+        (90, "ridge", "iid", "float64", 64, 11),
+        (90, "binary", "iid", "float64", 64, 64),
+        (90, "binary", "iid", "float64", 1, 64),
+        (90, "ridge", "distinct", "float32", 8, 64),
     ],
 )
-def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, tmp_path, monkeypatch):
+def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, d, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
@@ -69,15 +72,20 @@ def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, tm
     from sgdstudy.steppers.triton_kernel import advance
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    study = Study(make_problem(kind, d=64), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu")
+    study = Study(make_problem(kind, d=d), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu")
     arguments, constants = TritonStepper(
         study.problem.to(study.device, study.dtype), study.plan, range(2)
     ).launch_arguments(0, 4)
-    signature = dict(zip(advance.arg_names, map(mangle_type, arguments), strict=False)) | dict.fromkeys(
-        constants, "constexpr"
+    signature = {name: mangle_type(value) for name, value in arguments.items()} | dict.fromkeys(constants, "constexpr")
+    source, options = (
+        triton.compiler.ASTSource(advance, signature, constants),
+        {"num_warps": TritonStepper.warps(constants)},
     )
-    kernel = triton.compile(triton.compiler.ASTSource(advance, signature, constants), GPUTarget("cuda", capability, 32))
-    assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    assert f".target sm_{capability}" in kernel.asm["ptx"]
+    (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
+    assert " STACK:0 " in subprocess.run(dump, capture_output=True, text=True, check=True).stdout  # Nothing spills.
 
 
 @pytest.fixture
@@ -136,10 +144,13 @@ def test_cuda_with_no_gpu_is_refused(monkeypatch):
 
 
 def test_tf32_is_off_during_a_run_and_put_back():
-    convolutions = torch.backends.cudnn.conv
-    with devices.exact_arithmetic(torch.device("cuda", 0)):
-        assert (convolutions.fp32_precision, torch.backends.cudnn.deterministic) == ("ieee", True)
-    assert (convolutions.fp32_precision, torch.backends.cudnn.deterministic) == ("tf32", False)
+    cudnn = torch.backends.cudnn
+    with devices.running_on(torch.device("cuda", 0)):
+        assert (cudnn.conv.fp32_precision, cudnn.allow_tf32, cudnn.deterministic) == ("ieee", False, True)
+        with cudnn.flags(enabled=False):  # As a user's forward pass may.
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert not cudnn.allow_tf32
+    assert (cudnn.conv.fp32_precision, cudnn.allow_tf32, cudnn.deterministic) == ("tf32", True, False)
 
 
 @pytest.mark.gpu

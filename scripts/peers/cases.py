@@ -217,9 +217,10 @@ def commands() -> Iterator[Row]:
 
 
 def gpu() -> Iterator[Row]:
-    """On one card, for each seed-step. The floor is the time to stream the batch's rows from its memory."""
-    source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    bandwidth = 2 * len(source) / side_by_side(lambda: (source.clone(), torch.cuda.synchronize()), rounds=20)[0]
+    """On one card, for each seed-step. The floor is the time to stream the batch's rows from its L2 cache."""
+    size = torch.cuda.get_device_properties().L2_cache_size // 4
+    cached = torch.zeros(size // 4, device="cuda").expand(256, -1)  # Each row reads the same memory.
+    bandwidth = 256 * size / side_by_side(lambda: (cached.sum(1), torch.cuda.synchronize()), rounds=20)[0]
     logistic, mlp = linear("logistic"), network("mlp", "digits")
     cases = [(logistic, batch, seeds, 20_000 if seeds == 64 else 5_000) for batch in (1, 64) for seeds in (64, 4096)]
     for problem, batch, seeds, steps in [*cases, (mlp, 64, 256, 5_000)]:

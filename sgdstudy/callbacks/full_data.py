@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from sgdstudy.callbacks.moments import Moments, norm_sq
+from sgdstudy.callbacks.moments import Moments, norm_sq, widest
 from sgdstudy.callbacks.probe import Probe
 from sgdstudy.callbacks.replay import gradient, save, trained
 from sgdstudy.callbacks.update import Update
@@ -35,14 +35,14 @@ def exact_values(probe: Probe, trainer: Trainer, loader: Iterable[Any], update: 
             with meter.recording(size):
                 loss = replay.loss(map_tensors(torch.clone, batch))
                 strays = meter.before_backward(loss)
-                gradient_sum += gradient(loss, parameters).double() * gain
-            loss_sum += loss.detach().double().reshape(()) * gain
+                gradient_sum += widest(gradient(loss, parameters)) * gain
+            loss_sum += widest(loss.detach()).reshape(()) * gain
             count += size
             try:
                 if not fault:
                     objective.require_exact(batch, strays)
                     if probe.variance:
-                        part = Moments.of(meter, parameters, gain).double()
+                        part = Moments.of(meter, parameters, gain).widest()
                         moments = moments + part if moments else part
             except NotExact as error:
                 fault = str(error)

@@ -34,12 +34,17 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.count + other.count, self.norms + other.norms, self.total + other.total)
 
-    def double(self) -> "Moments":
-        return Moments(self.count, self.norms.double(), self.total.double())
+    def widest(self) -> "Moments":
+        return Moments(self.count, widest(self.norms), widest(self.total))
 
     def scatter(self) -> Tensor:
         """Σ ‖g_i − ḡ‖² = Σ ‖g_i‖² − ‖Σ g_i‖² / count."""
         return spread(self.norms, norm_sq(self.total) / self.count)
+
+
+def widest(x: Tensor) -> Tensor:
+    """In float64, which Apple's GPUs do not have."""
+    return x.float() if x.is_mps else x.double()
 
 
 def norm_sq(vector: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from sgdstudy import gpu
 from sgdstudy.callbacks.moments import Moments, norm_sq, total_norm_sq
 from sgdstudy.callbacks.objective import Objective
 from sgdstudy.callbacks.replay import Replay, gradient, trained
@@ -38,6 +39,8 @@ class Probe(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         require_supported(trainer, module)
+        if module.device.type == "cuda":
+            gpu.avoid_broken_triton()
         self.objective = Objective(Replay(module))
         self._untouched = grad_is_untouched(trainer, module, self)
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)

@@ -1,5 +1,6 @@
 """A command line as Hydra reads it. `hydra.main` would print its own errors and drop the jobs' results."""
 
+import io
 import os
 import re
 import secrets
@@ -70,6 +71,13 @@ def remove_unused(made: list[Path]) -> None:
     for each in made:
         with suppress(OSError):
             each.rmdir()
+
+
+def write_utf8() -> None:
+    """Redirected output on Windows has a code page with no η."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def program() -> list[str]:

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sgdstudy.errors import InputError
+from sgdstudy.errors import InputError, first_line
 
 HELP = "--help lists the keys."
 PATHS = ("data.path", "data.root")
@@ -22,10 +22,6 @@ PATHS = ("data.path", "data.root")
 def quoted(key: str, value: str) -> str:
     """One pair of quotes is for the shell, and one for Hydra."""
     return shlex.quote(f'{key}="{value}"')
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

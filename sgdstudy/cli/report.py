@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sgdstudy.cli.launch import write_utf8
 from sgdstudy.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def write_report(result: "Run | Sweep") -> None:
 
 
 def main() -> None:
+    write_utf8()
     parser = argparse.ArgumentParser(description="Build DIR/report.html from a run or a sweep, finished or not.")
     parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a run or of a sweep")
     folder = parser.parse_args().folder

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgdstudy.cli import launch_errors as explain
-from sgdstudy.cli.launch import Command, make_folder, select
+from sgdstudy.cli.launch import Command, make_folder, select, write_utf8
 from sgdstudy.errors import InputError
 
 if TYPE_CHECKING:
@@ -111,6 +111,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    write_utf8()
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except InputError as error:

@@ -13,7 +13,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgdstudy.cli.launch import Command, make_folder, path_override, program, remove_unused, select
+from sgdstudy.cli.launch import Command, make_folder, path_override, program, remove_unused, select, write_utf8
 from sgdstudy.cli.launch_job import stop, train_job
 from sgdstudy.cli.sweep_grid import Grid, make_grid
 from sgdstudy.cli.sweep_places import STOPPED, Died, Place, choose_place
@@ -50,6 +50,7 @@ def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[s
     try:
         try:
             with stop.interruptible():
+                write_utf8()
                 place.enter()
                 run = train_job(config, prefix, alone=False)
         except KeyboardInterrupt:

@@ -12,7 +12,7 @@ from hydra.core.utils import JobStatus, run_job
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgdstudy.cli.launch import CONFIGS, Command, make_folder, remove_unused, select
+from sgdstudy.cli.launch import CONFIGS, Command, make_folder, remove_unused, select, write_utf8
 from sgdstudy.cli.launch_job import stop, train_job
 from sgdstudy.cli.sweep import run_sweep
 from sgdstudy.errors import InputError, Interrupted
@@ -82,6 +82,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    write_utf8()
     try:
         with stop.listening():
             sys.exit(dispatch(sys.argv[1:]))

@@ -20,8 +20,8 @@ from sgdstudy.data.arrays import require_same_rows
 from sgdstudy.data.dataset import Source
 from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import FORMATS, FileOptions
-from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override, reason
-from sgdstudy.errors import InputError
+from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override
+from sgdstudy.errors import InputError, first_line
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SUFFIXES = {
@@ -66,12 +66,12 @@ def read(options: FileOptions, classify: bool) -> Source:
         raise
     except UnicodeError as error:
         raise InputError(
-            f"{options.path} is not {options.encoding} text ({reason(error)}). Set data.encoding (cp1252 and "
+            f"{options.path} is not {options.encoding} text ({first_line(error)}). Set data.encoding (cp1252 and "
             f"utf-16 are usual on Windows), or set data.format if it is not text ({listed(BINARY)})."
         ) from None
     except UNREADABLE as error:
         raise InputError(
-            f"{options.path} could not be read as {kind or 'text'} ({reason(error)}). "
+            f"{options.path} could not be read as {kind or 'text'} ({first_line(error)}). "
             f"Repair the file, or set data.format to one of: {listed(list(FORMATS))}."
         ) from None
     return replace(source, notes=(f"{Path(options.path).name} ({kind}): {source.notes[0]}", *source.notes[1:]))

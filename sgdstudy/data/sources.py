@@ -8,8 +8,7 @@ import numpy as np
 from sgdstudy.data.dataset import Source
 from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import SyntheticOptions
-from sgdstudy.data.wording import reason
-from sgdstudy.errors import InputError
+from sgdstudy.errors import InputError, first_line
 
 BUNDLED = ("breast_cancer", "diabetes", "digits")
 IDX_FILES = "train-images-idx3-ubyte, train-labels-idx1-ubyte, t10k-images-idx3-ubyte, t10k-labels-idx1-ubyte"
@@ -59,7 +58,7 @@ def images(name: str, root: str) -> Source:
         splits = [reader(root, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError, HTTPException) as error:
         raise InputError(
-            f"{name} could not be read from data.root={root} or downloaded ({reason(error)}). "
+            f"{name} could not be read from data.root={root} or downloaded ({first_line(error)}). "
             f"Put its unpacked files ({files}) in {Path(root, folder).absolute()}, "
             f"or set data.root to the folder that holds {folder}."
         ) from None

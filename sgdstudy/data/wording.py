@@ -25,8 +25,3 @@ def as_value(value: str | int) -> str:
 def override(option: str, value: str) -> str:
     """Quoted for a shell."""
     return shlex.quote(f"data.{option}={value}")
-
-
-def reason(error: Exception) -> str:
-    """A library's complaint, cut to one short line."""
-    return str(error).strip().partition("\n")[0][:200].rstrip(".:") or type(error).__name__

@@ -9,8 +9,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Cell
 from sgdstudy.data import headers
 from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import FileOptions
-from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override, reason
-from sgdstudy.errors import InputError
+from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override
+from sgdstudy.errors import InputError, first_line
 
 CELL_BYTES = 100  # A cell is held by the library, as a Python object and as text.
 
@@ -21,7 +21,7 @@ def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
             sheet = _chosen_sheet(CalamineWorkbook.from_filelike(stream), options)
     except CalamineError as error:
         raise InputError(
-            f"{options.path} could not be read as a workbook ({reason(error)}). "
+            f"{options.path} could not be read as a workbook ({first_line(error)}). "
             "Save it again as .xlsx with no password, or set data.format=csv if it is text."
         ) from None
     size = CELL_BYTES * (sheet.total_height + 1) * (sheet.total_width + 1)

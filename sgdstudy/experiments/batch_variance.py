@@ -85,11 +85,7 @@ def judge(outcome: Outcome, label: str, stages: dict[str, Any], distinct: dict[s
 
 def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
     """θ is frozen at the start, middle and end of training. At each b, thousands of batches are drawn."""
-    device, seed, streams = (
-        devices.resolve_device(lab.settings.get("device", "auto")),
-        lab.settings.get("seed", 0),
-        count(1),
-    )
+    seed, streams = lab.settings.get("seed", 0), count(1)
     headline = Chart("batch_variance", "The variance of a mini-batch gradient falls as 1/b", X, Y)
     headline.caption = "Points are measured from drawn batches, halfway through training. Dashed lines are V/b."
     outcome, batches = Outcome(charts=[headline]), [2**k for k in range(max(2, largest_batch.bit_length()))]
@@ -97,7 +93,8 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
         weights = {"start": problem.initial()} | {
             stage: weights_after(lab, problem, max(1, at)) for stage, at in (("middle", steps // 2), ("end", steps))
         }
-        with devices.exact_arithmetic(device):
+        device = devices.resolve_device(lab.settings.get("device", "auto"), problem.sparse)
+        with devices.running_on(device):
             placed = problem.to(device, problem.dtype)
             frozen = {stage: Frozen(placed, theta) for stage, theta in weights.items()}
             stages = {

@@ -82,6 +82,8 @@ class Problem:
     size: int  # Parameters in θ.
     sample_cost: float  # Rough nanoseconds of one core for one sample's gradient.
     sample_width: int  # Rough count of the numbers held for one sample of one replica.
+    sample_gradient = 0  # The numbers of one sample's own gradient that are built.
+    sparse = False
 
     def __init__(self, X: Any, y: np.ndarray, l2: float, heldout: tuple[Any, Any] | None) -> None:
         self.X, self.y, self.heldout_data = X, y, heldout
@@ -155,7 +157,9 @@ class Problem:
         """How many iterates and rows a full pass takes at once: it fits a CPU's cache, or fills a GPU."""
         numbers = 2**19 if self.device.type == "cpu" else 2**27
         if self.looped:  # Each call has a high fixed cost, and takes one replica.
-            return replicas, min(self.n, max(64, 4 * numbers // self.sample_width))
+            room = 2**21 if self.device.type == "cpu" else 2**28
+            rows = max(64, room // self.sample_width)
+            return replicas, min(self.n, rows, max(1, 2**27 // (1 + self.sample_gradient)))
         rows = min(self.n, max(256, numbers // (self.sample_width * replicas)))
         return max(1, numbers // (rows * self.sample_width)), rows
 

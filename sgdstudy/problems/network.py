@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +20,12 @@ from sgdstudy.per_sample import NotExact, SampleNorms, audit
 from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits
 from sgdstudy.problems.features import take
+from sgdstudy.problems.placed_loss import FollowOutputs
 
 SMOOTH_LOSSES = ("cross_entropy", "CrossEntropyLoss", "mse_loss", "MSELoss", "BCEWithLogitsLoss")
 SMOOTH = (nn.Sequential, nn.Linear, nn.modules.conv._ConvNd, nn.modules.pooling._AvgPoolNd, nn.Flatten,
           nn.Tanh, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus)  # fmt: skip
+FACTORED = (nn.Linear, nn.Embedding)  # Their per-sample gradients are never built.
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -104,8 +107,8 @@ class Network(Problem):
             for hook in hooks:
                 hook.remove()
             y = aligned(y, outputs)
-            whole = self.loss(outputs, y)
-            alone = torch.stack([self.loss(outputs[i : i + 1], y[i : i + 1]).mean() for i in range(len(x))])
+            whole = self.placed_loss(outputs, y)
+            alone = torch.stack([self.placed_loss(outputs[i : i + 1], y[i : i + 1]).mean() for i in range(len(x))])
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(
                 f"The module and loss fail on inputs {tuple(x.shape)} and targets {tuple(y.shape)}: "
@@ -119,6 +122,8 @@ class Network(Problem):
             )
         self.sample_width = 2 * sum(widths) // len(x)
         self.sample_cost = counter.get_total_flops() / len(x) / 15 + self.sample_width
+        factored = {id(p) for layer in self.module.modules() if isinstance(layer, FACTORED) for p in layer.parameters()}
+        self.sample_gradient = sum(p.numel() for p in trainable(self.module) if id(p) not in factored)
         self.classify = outputs.ndim == 2 and y.ndim == 1 and not y.is_floating_point()
 
     @property
@@ -137,8 +142,12 @@ class Network(Problem):
     def as_module(self) -> nn.Module:
         return copy.deepcopy(self.module).to(self.dtype)
 
+    def placed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        with nullcontext() if self.built_in else FollowOutputs(outputs):
+            return self.loss(outputs, y)
+
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        value = self.loss(outputs, aligned(y, outputs))
+        value = self.placed_loss(outputs, aligned(y, outputs))
         return value if self.is_sum else (value.mean() if value.ndim else value) * len(y)
 
     def batch_tensors(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,7 @@ RUN_CHARTS = sorted({*METRICS, "noise_floor", *(file_name(bound.quantity.label) 
 
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
     steps, values = run.steps, run.steps[metric]
-    if metric == "noise_scale":  # Format 1 also holds lagging estimates.
+    if metric == "noise_scale":  # Version 0.1.0 also wrote lagging estimates.
         values = values.where(steps["variance"].notna())
     if metric.endswith("suboptimality"):
         values = values.where(values > run.smallest_gap)

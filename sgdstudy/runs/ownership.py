@@ -27,7 +27,7 @@ ALWAYS_WRITTEN = {
     SWEEP: (MANIFEST, RUNS_TABLE, REPORT),
     EXPERIMENTS: (RESULTS, REPORT),
 }
-# How to know a view in a folder that has no receipts, as format 1 has none.
+# How to know a view in a folder that has no receipts, as those of version 0.1.0 have none.
 SIGNATURES = {
     REPORT: b'<h2>Notation</h2>\n<p class="aside">Lines are means over seeds',
     RUNS_TABLE: "\ufeffrun,status".encode(),

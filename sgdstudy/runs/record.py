@@ -138,7 +138,7 @@ class Record:
         """Continue after the first `rows` rows of `run`, whose checkpoints there are this plan's."""
         self.rows, self.sums = rows, {name: value.numpy() for name, value in sums.items()}
         self.table[:, :rows] = run.steps[list(COLUMNS)].to_numpy()[:rows].T
-        self.columns["noise_scale"][np.isnan(self.columns["variance"])] = np.nan  # Format 1 has estimates there.
+        self.columns["noise_scale"][np.isnan(self.columns["variance"])] = np.nan  # Version 0.1.0 wrote estimates.
         done = np.searchsorted(self.checkpoints, rows)
         for name, values in self.per_seed.items():
             values[:done] = run.per_seed(name)[:done]

@@ -36,13 +36,21 @@ def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optim
     if isinstance(problem, Linear) and uses_numba(problem, optimizer, problem.device, problem.dtype):
         return NumbaStepper(problem, plan, replicas)
     if problem.device.type == "cuda" and type(optimizer) is SGD and TritonStepper.suits(problem, plan):
-        return TritonStepper(problem, plan, replicas)
+        stepper = TritonStepper(problem, plan, replicas)
+        if stepper.launches():
+            return stepper
     return TorchStepper(problem, plan, replicas, optimizer)
 
 
 def split(replicas: int, groups: int) -> list[range]:
     groups = max(1, min(groups, replicas))
     return [range(*ends) for ends in pairwise(replicas * g // groups for g in range(groups + 1))]
+
+
+def regrouped(states: list[Any], groups: list[range]) -> list[Any]:
+    """Plain SGD's states, shared out anew for another machine."""
+    whole = {name: torch.cat([state[name] for state in states]) for name in ("theta", "total")}
+    return [{name: value[group.start : group.stop] for name, value in whole.items()} for group in groups]
 
 
 def on_host(state: Any) -> Any:

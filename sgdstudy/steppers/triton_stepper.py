@@ -1,10 +1,11 @@
 """Plain SGD on dense ridge and binary logistic regression, through the CUDA kernel."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from sgdstudy import gpu
+from sgdstudy.errors import first_line
 from sgdstudy.problems import Linear, Problem
 from sgdstudy.readings import beside
 from sgdstudy.steppers.base import Chunk, Stepper, with_spread
@@ -22,42 +23,63 @@ class TritonStepper(Stepper):
     def suits(problem: Problem, plan: Plan) -> bool:
         linear = isinstance(problem, Linear) and problem.outputs == 1 and not problem.sparse
         fits = problem.size <= MAX_WIDTH and plan.batch.max() <= MAX_BATCH
-        return bool(linear and fits and find_spec("triton"))
+        return bool(linear and fits and not gpu.triton_fault())
+
+    def launches(self) -> bool:
+        """Try an update, and take it back."""
+        try:
+            self.step(0, 1)
+        except Exception as error:  # Compiling can fail in ptxas, in the linker or in the cache folder.
+            gpu.say_once(f"Using PyTorch in place of the Triton kernel, which failed: {first_line(error)}.")
+            return False
+        self.theta[:], self.total[:] = self.problem.initial(), 0
+        return True
 
     def longest_chunk(self, batch: int) -> int:
         return super().longest_chunk(1 if self.plan.sampler.scheme == "iid" else batch)
 
-    def launch_arguments(self, start: int, stop: int) -> tuple[list[Any], dict[str, Any]]:
+    def launch_arguments(self, start: int, stop: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The kernel's arguments by name, and the constants that it is compiled for."""
         problem, plan, theta = self.problem, self.plan, self.theta
         batch, iid = int(plan.batch[start]), plan.sampler.scheme == "iid"
         kept = plan.keep[start:stop, None] >= np.array([MEASURED, CHECKPOINT])
         measured, checkpoints = kept.sum(0).clip(min=1).tolist()  # An empty tensor has no address.
         width = 1 << (problem.d - 1).bit_length()
-        rows = min(1 << (batch - 1).bit_length(), TILE_NUMBERS // width)
-        arguments = [
-            *(
-                problem.features.X,
-                problem.table,
-                problem.theta_star.to(theta.dtype),
-                theta.new_full((1,), problem.l2),
-            ),
-            *(theta, self.total, self.keys),
-            beside(plan.lr[start:stop], theta).to(theta.dtype),
-            beside(np.where(kept, kept.cumsum(0) - 1, -1), theta),
-            self.keys if iid else plan.rows(self.keys, start, stop).contiguous(),
-            theta.new_empty((5, stop - start, len(theta))),
-            *theta.new_empty((2, measured, *theta.shape)),
-            self.total.new_empty((checkpoints, *theta.shape)),
-            *(int(plan.position[start]), stop - start, batch, problem.n, problem.d, len(theta)),
-        ]
+        rows = min(1 << (batch - 1).bit_length(), (TILE_NUMBERS if width <= 32 else TILE_NUMBERS // 2) // width)
+        arguments = {
+            "X": problem.features.X,
+            "table": problem.table,
+            "star": problem.theta_star.to(theta.dtype),
+            "penalty": theta.new_full((1,), problem.l2),
+            "theta": theta,
+            "total": self.total,
+            "keys": self.keys,
+            "lr": beside(plan.lr[start:stop], theta).to(theta.dtype),
+            "slots": beside(np.where(kept, kept.cumsum(0) - 1, -1), theta),
+            "drawn": self.keys if iid else plan.rows(self.keys, start, stop).contiguous(),
+            "estimates": theta.new_empty((5, stop - start, len(theta))),
+            "iterates": theta.new_empty((measured, *theta.shape)),
+            "directions": theta.new_empty((measured, *theta.shape)),
+            "totals": self.total.new_empty((checkpoints, *theta.shape)),
+            "position": int(plan.position[start]),
+            "steps": stop - start,
+            "batch": batch,
+            "n": problem.n,
+            "d": problem.d,
+            "replicas": len(theta),
+        }
         return arguments, {"LOGISTIC": problem.classify, "IID": iid, "ROWS": rows, "WIDTH": width}
+
+    @staticmethod
+    def warps(constants: dict[str, Any]) -> int:
+        """Enough that a thread's share of a tile fits its registers."""
+        return max(1, min(8, constants["ROWS"] * constants["WIDTH"] // 128))
 
     def step(self, start: int, stop: int) -> Chunk:
         from sgdstudy.steppers.triton_kernel import advance
 
-        arguments, constants = self.launch_arguments(start, stop)
-        warps = max(1, min(4, constants["ROWS"] * constants["WIDTH"] // 512))
-        advance[(len(self.theta),)](*arguments, **constants, num_warps=warps)
-        estimates, iterates, directions, totals = arguments[10:14]
+        given, constants = self.launch_arguments(start, stop)
+        advance[(len(self.theta),)](**given, **constants, num_warps=self.warps(constants))
         measured, checkpoints = (len(self.plan.kept(level, start, stop)) for level in (MEASURED, CHECKPOINT))
-        return Chunk(with_spread(estimates), iterates[:measured], directions[:measured], totals[:checkpoints])
+        iterates, directions = given["iterates"][:measured], given["directions"][:measured]
+        return Chunk(with_spread(given["estimates"]), iterates, directions, given["totals"][:checkpoints])

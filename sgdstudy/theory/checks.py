@@ -105,7 +105,7 @@ def exact_moments(e: Evidence) -> Claim:
 
 def gap_variance(e: Evidence, low: np.ndarray, at: np.ndarray) -> np.ndarray:
     """The variance of one seed's gap. Rare rows skew it upwards, so a mean that is `low` gets their worst case."""
-    if "expected_gap_variance" not in e.run.steps:  # As in format 1.
+    if "expected_gap_variance" not in e.run.steps:  # Version 0.1.0 did not write it.
         return np.full(len(at), np.inf)
     V = e.column("expected_variance")[e.measured]
     rare = e.accumulated(V**2, (e.L * e.eta**2 * e.phi / 2) ** 2 * e.n / e.batch, e.mu)

@@ -7,7 +7,8 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sgdstudy.steppers.team import split
+from sgdstudy.steppers.optimizers import SGD
+from sgdstudy.steppers.team import regrouped, split
 from sgdstudy.training.study import Study
 
 
@@ -20,9 +21,15 @@ class BlockModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.study, self.start = study, checkpoint["step"] if checkpoint else 0
-        self.team = study.team(split(study.replicas, len(checkpoint["groups"])) if checkpoint else None)
-        if checkpoint:
-            self.team.load_state_dict(checkpoint["groups"])
+        groups, states = study.groups(), checkpoint["groups"] if checkpoint else []
+        if states and len(states) != len(groups):
+            if type(study.optimizer) is SGD:
+                states = regrouped(states, groups)
+            else:  # An optimiser's state cannot be cut up.
+                groups = split(study.replicas, len(states))
+        self.team = study.team(groups)
+        if states:
+            self.team.load_state_dict(states)
 
     @property
     def theta(self) -> Tensor:

@@ -60,9 +60,8 @@ class Fitting:
         meters = GradientNorm(), GradientVariance(), Suboptimality(f_star=self.study.problem.constants.f_star)
         callbacks += [meter for meter in meters if not any(isinstance(c, type(meter)) for c in extra)]
         if isinstance(problem := self.study.problem, Network):
-            ends = [stop for _, stop in self.study.blocks()]
-            cost, found = self.study.cost.sum(), self.summary["curvature"]
-            callbacks.insert(1, Curvature(problem, self.first_replica, ends, cost, found))
+            steps, found = self.study.curvature_steps, self.summary["curvature"]
+            callbacks.insert(1, Curvature(problem, self.first_replica, steps, found))
         if isinstance(self.source, PlainReadings):
             callbacks = [self.source.probe, self.source, *callbacks]
         with trainers.quiet(), self.source.team.working():
@@ -88,6 +87,11 @@ class Fitting:
             sizes.append(first["batch_grad_norm_sq"] * (1 / L if L else record.plan.lr.max()))
             sizes.append(1e-3 * L * problem.initial().square().sum().item())
         return float(np.nanmax(np.abs(sizes)))
+
+    def release(self) -> None:
+        """Lightning's objects refer to one another, and would hold the steppers until a garbage collection."""
+        self.source.team.members.clear()
+        self.source.team.buffers.clear()
 
     def first_replica(self) -> torch.Tensor:
         return self.source.group_states()[0]["theta"][0]

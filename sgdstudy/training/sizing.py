@@ -1,24 +1,28 @@
 """Every "auto" that depends on cost. Costs are rough nanoseconds of one core, from sizes alone."""
 
+import math
+
 import numpy as np
 import torch
 
 from sgdstudy.data.memory import total_memory
 from sgdstudy.errors import InputError
-from sgdstudy.problems import Problem
+from sgdstudy.problems import Network, Problem
 from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
 
 SECOND = 1e9
 CHEAP = 5 * SECOND  # Measuring may always cost this much.
 BLOCK = 0.5 * SECOND
-GPU_SPEEDUP = 200
+GPU_SPEEDUP = 50  # Over one core, in arithmetic alone. A consumer card is no faster in float64.
+# What the host spends on a step, however fast the device is.
+MODULE_CALL, TORCH_STEP, OWN_OPTIMIZER, LIGHTNING_STEP, GRAPH_REPLAY = 5e5, 2e5, 3e5, 2e6, 5e3
 MOST_CHECKPOINTS = 64
 MOST_STEPS = 10**8
 
 
 def step_cost(problem: Problem, batch: np.ndarray | int) -> np.ndarray:
     """One update of one replica."""
-    return np.asarray(batch) * problem.sample_cost + problem.size + (5e5 if problem.looped else 30)
+    return np.asarray(batch) * problem.sample_cost + problem.size + (MODULE_CALL if problem.looped else 30)
 
 
 def default_steps(problem: Problem) -> int:
@@ -58,12 +62,18 @@ def rows_to_keep(problem: Problem, batch: np.ndarray, replicas: int, every: int 
     return keep
 
 
+def curvature_steps(problem: Problem, work: np.ndarray) -> list[int]:
+    """Where a network's L is estimated again. Each estimate costs about 60 gradients, so a short run gets fewer."""
+    if not isinstance(problem, Network):
+        return []
+    affordable = max(1, int(0.05 * work.sum() / (60 * problem.curvature_rows * problem.sample_cost)))
+    return sorted({math.ceil(share * (len(work) - 1)) for share in (1.0, 0.2, 0.02)[:affordable]})
+
+
 def block_ends(cost: np.ndarray, readings: np.ndarray, device: torch.device) -> list[int]:
     """Where each block stops: soon enough for progress to show, and before its readings outgrow memory."""
-    on_gpu = device.type == "cuda"
-    by_time = cost / (BLOCK * (GPU_SPEEDUP if on_gpu else 1))
-    by_memory = readings / (2**25 if on_gpu else 2**21)
-    blocks = np.cumsum(np.maximum(by_time, by_memory).clip(min=1 / 2000 if on_gpu else 0)).astype(np.int64)
+    by_memory = readings / (2**25 if device.type == "cuda" else 2**21)
+    blocks = np.cumsum(np.maximum(cost / BLOCK, by_memory)).astype(np.int64)
     ends = 1 + np.flatnonzero(np.diff(blocks, prepend=0)[:-2])
     return [*ends.tolist(), len(cost)]
 
@@ -78,10 +88,13 @@ def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
 def require_fit(problem: Problem, steps: int, seeds: int, batch: int, kernel: bool, on_host: bool) -> None:
     tables = 8 * (100 * steps + 80 * seeds * min(steps + 1, MOST_CHECKPOINTS))
     working = seeds * (replica_bytes(problem, batch, kernel) if on_host else 16 * problem.size)
-    needed, limit = tables + working + 16 * batch * (problem.sample_width + 8), 0.8 * total_memory()
+    needed, limit = (
+        tables + working + 16 * batch * (problem.sample_width + problem.sample_gradient + 8),
+        0.8 * total_memory(),
+    )
     if needed > limit or steps > MOST_STEPS:
         raise InputError(
             f"steps={steps:,} with seeds={seeds:,}, batch={batch:,} and {problem.size:,} parameters needs "
-            f"about {needed / 1e9:,.0f} GB. A run may take {limit / 1e9:,.0f} GB of this machine's memory, "
+            f"about {needed / 1e9:,.0f} GB. A run may take {limit / 1e9:,.0f} GB of the memory here, "
             f"and {MOST_STEPS:,} steps. Lower steps, seeds or batch."
         )

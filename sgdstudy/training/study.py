@@ -14,12 +14,10 @@ from sgdstudy.problems import Problem
 from sgdstudy.sampling import Sampler
 from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
 from sgdstudy.steppers import team
-from sgdstudy.steppers.optimizers import SVRG, as_optimizer
+from sgdstudy.steppers.optimizers import SGD, SVRG, PerReplica, as_optimizer
 from sgdstudy.steppers.plan import MEASURED, Plan
 from sgdstudy.training import sizing
 from sgdstudy.training.devices import resolve_device, resolve_dtype
-
-PLAIN_STEP_COST = 2e6
 
 
 class Study:
@@ -47,7 +45,7 @@ class Study:
         if not isinstance(problem, Problem):
             raise InputError(f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, MLP, CNN or Network.")
         self.problem, self.loop = problem, require_choice("loop", loop, ("blocks", "plain"))
-        self.device, self.dtype = resolve_device(device), resolve_dtype(dtype, problem.dtype)
+        self.device, self.dtype = resolve_device(device, problem.sparse), resolve_dtype(dtype, problem.dtype)
         self.full = batch == "full"
         self.batch = problem.n if self.full else require_integer("batch", batch, alternative="full")
         self.seed = require_integer("seed", seed, least=0)
@@ -113,17 +111,35 @@ class Study:
         return ["distance_sq"] * no_minimiser + ["batch_variance_theory"] * isinstance(self.optimizer, SVRG)
 
     @cached_property
-    def cost(self) -> np.ndarray:
-        """The planned work of each row."""
+    def work(self) -> np.ndarray:
+        """What each row would take one CPU core, the same on any device."""
         training = np.append(sizing.step_cost(self.problem, self.plan.batch), 0)
-        overhead = PLAIN_STEP_COST if self.loop == "plain" else 0 if self.kernel or self.device.type == "cuda" else 2e5
-        return self.replicas * (training + (self.plan.keep > 0) * self.problem.exact_cost) + overhead
+        return self.replicas * (training + (self.plan.keep > 0) * self.problem.exact_cost)
+
+    @cached_property
+    def cost(self) -> np.ndarray:
+        """The planned time of each row. A GPU speeds up the arithmetic, but not the calls that start it."""
+        problem, on_gpu = self.problem, self.device.type == "cuda"
+        replayed = on_gpu and problem.capturable and type(self.optimizer) is SGD
+        if self.loop == "plain":
+            calls = sizing.LIGHTNING_STEP
+        else:
+            calls = 0 if self.kernel else sizing.GRAPH_REPLAY if replayed else sizing.TORCH_STEP
+            calls += self.replicas * sizing.OWN_OPTIMIZER * isinstance(self.optimizer, PerReplica)
+        if not on_gpu:
+            return self.work + calls
+        module_calls = problem.looped * self.replicas * (1 + (self.plan.keep > 0) * problem.n / problem.tile(1)[1])
+        return self.work / sizing.GPU_SPEEDUP + calls + module_calls * sizing.MODULE_CALL
+
+    @cached_property
+    def curvature_steps(self) -> list[int]:
+        return sizing.curvature_steps(self.problem, self.work)
 
     def blocks(self, start: int = 0) -> list[tuple[int, int]]:
         """Rows from `start` on, in blocks whose ends do not depend on where the run began."""
-        device = self.device if self.loop == "blocks" else torch.device("cpu")
         readings = self.seeds * np.where(self.plan.keep, 8, 4)  # About how many numbers each row yields.
-        ends = [end for end in sizing.block_ends(self.cost, readings, device) if end > start]
+        every = {*sizing.block_ends(self.cost, readings, self.device), *self.curvature_steps[:-1]}
+        ends = sorted(end for end in every if end > start)
         return list(zip([start, *ends], ends, strict=False))
 
     def groups(self) -> list[range]:

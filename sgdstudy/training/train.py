@@ -58,7 +58,7 @@ def train(
     writes = folder is not None and first  # DDP's other processes only read.
     if folder and writes:
         require_room(folder, report)
-    with disk.claim(folder) if folder and writes else nullcontext(), devices.exact_arithmetic(study.device):
+    with disk.claim(folder) if folder and writes else nullcontext(), devices.running_on(study.device):
         probes = objective.probes(problem, study.dtype) if folder and not problem.built_in else None
         summary = describe(study, options, command, probes)
         earlier = resume.earlier_run(folder, study, summary) if folder else None
@@ -83,6 +83,7 @@ def train(
             claims = assess(run, study, exact_curve) if run.status != "interrupted" else []
         finally:  # The run counts as ended only once its views are written too.
             fitting.save(replace(run, summary=run.summary | {"status": "interrupted"}))
+            fitting.release()
         if run.status != "interrupted" and folder and writes:
             publish(run, claims, study, board, report)
             disk.write_json(folder / files.SUMMARY, run.summary)
