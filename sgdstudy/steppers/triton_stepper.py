@@ -13,7 +13,12 @@ from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 MAX_WIDTH = 1024
 MAX_BATCH = 4096  # One program takes a whole batch, so a larger one is better spread over the card.
-TILE_NUMBERS = 2048
+MOST_WARPS = 8
+
+
+def numbers_per_warp(width: int) -> int:
+    """How much of a tile fits a warp's registers, beside its share of θ."""
+    return 256 if width <= 32 else 128
 
 
 class TritonStepper(Stepper):
@@ -45,7 +50,7 @@ class TritonStepper(Stepper):
         kept = plan.keep[start:stop, None] >= np.array([MEASURED, CHECKPOINT])
         measured, checkpoints = kept.sum(0).clip(min=1).tolist()  # An empty tensor has no address.
         width = 1 << (problem.d - 1).bit_length()
-        rows = min(1 << (batch - 1).bit_length(), (TILE_NUMBERS if width <= 32 else TILE_NUMBERS // 2) // width)
+        rows = min(1 << (batch - 1).bit_length(), MOST_WARPS * numbers_per_warp(width) // width)
         arguments = {
             "X": problem.features.X,
             "table": problem.table,
@@ -72,8 +77,7 @@ class TritonStepper(Stepper):
 
     @staticmethod
     def warps(constants: dict[str, Any]) -> int:
-        """Enough that a thread's share of a tile fits its registers."""
-        return max(1, min(8, constants["ROWS"] * constants["WIDTH"] // 128))
+        return max(1, constants["ROWS"] * constants["WIDTH"] // numbers_per_warp(constants["WIDTH"]))
 
     def step(self, start: int, stop: int) -> Chunk:
         from sgdstudy.steppers.triton_kernel import advance
