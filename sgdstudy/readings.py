@@ -1,6 +1,7 @@
 """What a block of SGD steps yields, whoever ran it: a stepper, or a user's own Lightning module."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,20 +22,29 @@ class Series(NamedTuple):
 
 @dataclass
 class Readings:
-    """Consecutive updates. Row τ describes θ_τ, the iterate before update τ.
+    """Consecutive rows. Row τ describes θ_τ, the iterate before update τ, and a run's last row has no update.
 
-    `lr`, `batch` and `factor` (φ, with E‖g − ∇F‖² = φV) have one entry for each of `steps`.
-    `series` is keyed by metric name. An exact metric may also hold the step after the last update.
+    `lr`, `batch` and `factor` (φ, with E‖g − ∇F‖² = φV) have one entry for each update.
+    `series` is keyed by metric name. At the `snapshots`, each seed's own values are kept.
     """
 
-    steps: np.ndarray
+    rows: range
     lr: np.ndarray
     batch: np.ndarray
     factor: np.ndarray
     series: dict[str, Series]
+    snapshots: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    f_star: float = 0.0
+    convex: bool = False
+    batch_is_direction: bool = True  # Whether the update follows the batch's own gradient, as SVRG's does not.
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """The rows that have an update."""
+        return self.rows.start + np.arange(len(self.lr))
 
 
-def beside(array: np.ndarray, tensor: Tensor) -> Tensor:
+def to_device_of(array: np.ndarray, tensor: Tensor) -> Tensor:
     """`array` on the tensor's device, without making the host wait."""
     return torch.as_tensor(array).to(tensor.device, non_blocking=True)
 
@@ -53,9 +63,9 @@ def step_taken(before: Tensor, after: Tensor, heading_sq: Tensor, lr: float) -> 
     return ((after - before).double().norm(dim=1) / heading).where(lr * heading > rounding, torch.nan)
 
 
-def noise_scale(variance: np.ndarray, grad_norm_sq: np.ndarray) -> np.ndarray:
+def noise_scale(variance: Tensor, grad_norm_sq: Tensor) -> Tensor:
     """V/‖∇F‖², from exact values. One batch cannot estimate it: ‖∇F‖² is lost in the batch's own noise."""
-    return variance / np.where(grad_norm_sq > 0, grad_norm_sq, np.nan)
+    return variance / grad_norm_sq.where(grad_norm_sq > 0, torch.nan)
 
 
 def smoothed_noise_scale(variance: np.ndarray, grad_norm_sq: np.ndarray, factor: np.ndarray) -> np.ndarray:

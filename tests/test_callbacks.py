@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from sgdstudy.callbacks import GradientNorm, GradientVariance, Probe, Suboptimality
+from sgdstudy.callbacks import GradientNorm, GradientVariance, Suboptimality
 from sgdstudy.errors import InputError
 from sgdstudy.per_sample import attention
 from sgdstudy.readings import Readings, Series, smoothed_noise_scale
@@ -387,31 +387,24 @@ def test_ddp(tmp_path):
     assert history == other
 
 
-def test_the_probe_alone_sees_the_weights_and_the_unclipped_gradient():
-    module, seen = Classifier(l2=0.3), []
+@pytest.mark.parametrize("first", [False, True])
+def test_a_callback_that_edits_the_gradient_may_stand_anywhere(first):
+    class Halve(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            for parameter in module.parameters():
+                parameter.grad /= 2
 
-    def on_update(update):
-        norm_sq = sum(p.grad.square().sum() for p in module.parameters())
-        assert update.batch_grad_norm_sq == close(norm_sq)
-        assert update.batch_loss == close(module.training_step((X[[update.step]], Y[[update.step]]), 0).detach())
-        assert update.variance_estimate.isnan()
-        seen.append((update.step, update.lr, update.batch))
-
-    train(module, loader(1), [Probe(on_update)], steps=2, gradient_clip_val=1e-3)
-    assert seen == [(0, 0.1, 1), (1, 0.1, 1)]
-
-
-def test_a_module_that_supplies_readings_is_left_alone():
-    module = Classifier()
-    module.supplies_readings = True
-    assert fit(module, loader(8), steps=1)[0] == {}
+    meters, witness = [GradientNorm(), GradientVariance(), Suboptimality(0.25)], Witness()
+    train(Classifier(), loader(8), [Halve(), *meters, witness] if first else [*meters, witness, Halve()], steps=2)
+    check_steps({name: values for meter in meters for name, values in meter.history.items()}, witness, Classifier())
 
 
 def test_metrics_are_picked_and_derived():
-    steps, exact = np.array([4, 5, 6]), np.array([5, 7])
     values = torch.tensor([[2.0, -1e-17], [4.0, 6.0]], dtype=torch.float64)
-    series = dict.fromkeys(["variance", "loss", "suboptimality_estimate"], Series(exact, values))
-    readings = Readings(steps, np.ones(3), np.ones(3), np.array([1, 0.5, 0.25]), series)
+    series = dict.fromkeys(
+        ["variance", "noise_scale", "loss", "suboptimality_estimate"], Series(np.array([5, 7]), values)
+    )
+    readings = Readings(range(4, 8), np.ones(3), np.ones(3), np.array([1, 0.5, 0.25]), series, convex=True)
     assert GradientNorm().metrics(readings) == {}
     theory = GradientVariance().metrics(readings)["batch_variance_theory"].values
     assert torch.equal(theory[0], values[0] / 2) and theory[1].isnan().all()

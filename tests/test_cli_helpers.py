@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import sgdstudy
 from sgdstudy.cli.train import main
+from sgdstudy.signals import stop
 
 SCRIPT = str(Path(__file__).parents[1] / "scripts" / "train.py")
 SMALL = ["problem=ridge", "steps=60", "seeds=2", "device=cpu", "measure.exact_curve=false"]
@@ -86,11 +87,17 @@ def logged(folder, tag):
 
 
 class Blocks(Callback):
-    """Calls `at_block` with the end of each block."""
+    """Calls `at_block` with the end of each block, in either loop."""
 
-    def on_train_batch_end(self, trainer, module, outputs, *_):
-        if "block" in outputs:
-            self.at_block(outputs["block"][0], trainer)
+    def on_train_start(self, trainer, module):
+        self.rows = module.recorder.record.rows
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.recorder.record.rows > self.rows:
+            self.rows = module.recorder.record.rows
+            self.at_block(self.rows, trainer)
+
+    on_train_end = on_train_batch_end
 
 
 class Signal(Blocks):
@@ -130,7 +137,7 @@ class Witness(Blocks):
         with open(self.folder / "witness", "a") as file:
             print(json.dumps(seen), file=file)
         if self.hold and not start:
-            wait_for(lambda: any(getattr(callback, "received", None) for callback in trainer.callbacks))
+            wait_for(lambda: stop.received)
 
 
 def witnessed(folder):

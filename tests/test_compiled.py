@@ -2,7 +2,7 @@ import numpy as np
 from numba.core.caching import CacheImpl
 
 from sgdstudy.compiled import compiled
-from sgdstudy.steppers.links import exponentiate
+from sgdstudy.steppers.cpu.links import exponentiate
 
 
 def test_a_kernel_runs_where_no_cache_folder_is_writable(monkeypatch):

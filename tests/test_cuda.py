@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import sgdstudy
 from sgdstudy import schedules
 from sgdstudy.callbacks import GradientNorm, GradientVariance, Suboptimality
-from sgdstudy.runs.record import Record
-from sgdstudy.steppers import graphs, team
+from sgdstudy.runs.record import reduce
+from sgdstudy.steppers import groups
+from sgdstudy.steppers.cuda import graphs
+from sgdstudy.steppers.cuda.stepper import TritonStepper
 from sgdstudy.steppers.torch_stepper import TorchStepper
-from sgdstudy.steppers.triton_stepper import TritonStepper
 from sgdstudy.training import devices
 from sgdstudy.training.study import Study
 
@@ -35,9 +36,9 @@ def compare_interpreted_kernel():
     torch.set_num_threads(1)  # The interpreter is not thread-safe.
     for kind, sampling, d in [("ridge", "iid", 5), ("binary", "iid", 200), ("binary", "shuffle", 3)]:
         problem = make_problem(kind, d=d)
-        team.make_stepper = TorchStepper
+        groups.make_stepper = TorchStepper
         expected = sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING)
-        team.make_stepper = lambda problem, plan, replicas, _: TritonStepper(problem, plan, replicas)
+        groups.make_stepper = lambda problem, plan, replicas, _: TritonStepper(problem, plan, replicas)
         assert_same_tables(sgdstudy.train(problem, sampling=sampling, device="cpu", **GROWING), expected, 1e-12)
 
 
@@ -69,7 +70,7 @@ def test_the_triton_kernel_compiles(capability, kind, sampling, dtype, batch, d,
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from sgdstudy.steppers.triton_kernel import advance
+    from sgdstudy.steppers.cuda.kernel import advance
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     study = Study(make_problem(kind, d=d), sampling=sampling, dtype=dtype, batch=batch, steps=4, device="cpu")
@@ -104,7 +105,7 @@ def test_replayed_steps_equal_eager_ones(kind, pretend_graphs, monkeypatch):
 
     train = partial(sgdstudy.train, make_problem(kind), dtype="float64", device="cpu", **GROWING)
     eager = train()
-    monkeypatch.setattr(team, "make_stepper", replaying)
+    monkeypatch.setattr(groups, "make_stepper", replaying)
     assert_same_tables(train(), eager)
 
 
@@ -123,16 +124,14 @@ def test_a_block_mixes_no_devices_and_reads_nothing_back(kind, optimizer, sampli
     problem.heldout_data = problem.X, problem.y
     study = Study(problem, optimizer=optimizer, sampling=sampling, device="cpu", **GROWING)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stepper = TorchStepper(problem.to(torch.device("cuda", 0), study.dtype), study.plan, range(3), study.optimizer)
-        readings = team.Team([stepper], study.plan, [range(3)]).advance(0, 10)
-        metrics = {
-            k: v
-            for meter in (GradientNorm(), GradientVariance(), Suboptimality())
-            for k, v in meter.metrics(readings).items()
-        }
-        reduced = Record(study.plan, 3, study.plan.batch).reduce(metrics, readings, 10)
+        cuda = torch.device("cuda", 0)
+        replicas = groups.ReplicaGroups(problem, study.plan, study.optimizer, [range(3)], cuda, study.dtype, 3)
+        (stepper,), readings, metrics = replicas.members, replicas.advance(range(10)), {}
+        for meter in (GradientNorm(), GradientVariance(), Suboptimality()):
+            metrics |= meter.metrics(readings)
+        reduced = reduce(metrics, readings)
         assert {series.values.device.type for series in reduced.values()} == {"cuda"}
-        assert ("mean", "heldout_loss") in reduced and ("sums", "sum_lr_grad_norm_sq") in reduced
+        assert ("steps", "heldout_loss") in reduced and ("sums", "sum_lr_grad_norm_sq") in reduced
         with pytest.raises(Exception, match=r"_local_scalar_dense|data-dependent"):
             stepper.theta.sum().item()
 

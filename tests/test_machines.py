@@ -17,10 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import sgdstudy
 from sgdstudy import compiled, gpu, readings
-from sgdstudy.callbacks.moments import widest
 from sgdstudy.data import memory
-from sgdstudy.steppers import cpu_step, links, team
+from sgdstudy.probe.sums import widest
+from sgdstudy.steppers import groups
 from sgdstudy.steppers.base import Stepper
+from sgdstudy.steppers.cpu import links, step
 from sgdstudy.steppers.torch_stepper import TorchStepper
 from sgdstudy.training import devices, sizing
 from sgdstudy.training.study import Study
@@ -90,7 +91,7 @@ def test_without_a_working_triton_pytorch_steps(missing, monkeypatch):
     assert missing == "driver" or gpu.triton_fault()
     study = Study(make_problem("ridge"), device="cpu", steps=3)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stepper = team.make_stepper(study.problem.to(CUDA, study.dtype), study.plan, range(2), study.optimizer)
+        stepper = groups.make_stepper(study.problem.to(CUDA, study.dtype), study.plan, range(2), study.optimizer)
     assert type(stepper) is TorchStepper
     if missing != "driver":
         native = pytest.importorskip("torch.backends.python_native")
@@ -115,7 +116,7 @@ def test_what_is_measured_does_not_depend_on_the_blocks(monkeypatch):
 def test_a_gpu_does_not_stretch_the_blocks_of_an_eager_loop(two_cards, kind, optimizer, seconds):
     """`seconds` is about what the host needs to start one seed's step."""
     study = Study(make_problem(kind), optimizer=optimizer, steps=50_000, seeds=32, device="cuda")
-    assert max(stop - start for start, stop in study.blocks()) * 32 * seconds < 2
+    assert np.diff([0, *study.block_ends]).max() * 32 * seconds < 2
 
 
 @pytest.mark.parametrize("form", ["module", "partial", "closure"])
@@ -176,7 +177,7 @@ def test_a_run_is_regrouped_for_the_machine_that_resumes_it(tmp_path, monkeypatc
         train(steps=10, out=tmp_path, report=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(team, "make_stepper", lambda *given: made.append(given[2]) or TorchStepper(*given))
+    monkeypatch.setattr(groups, "make_stepper", lambda *given: made.append(given[2]) or TorchStepper(*given))
     longer = train(steps=20, out=tmp_path, report=False)
     assert made == [range(6)]
     assert_same_tables(longer, train(steps=20, exact_curve=True))
@@ -188,11 +189,11 @@ def test_apples_gpus_are_not_asked_for_float64():
 
 
 def test_the_kernel_cache_knows_the_cpu_and_every_frozen_constant(monkeypatch):
-    digests = {compiled.digest(cpu_step.advance.py_func)}
+    digests = {compiled.digest(step.advance.py_func)}
     monkeypatch.setattr(links, "ROUNDING_ULPS", readings.ROUNDING_ULPS + 1)
-    digests.add(compiled.digest(cpu_step.advance.py_func))
+    digests.add(compiled.digest(step.advance.py_func))
     monkeypatch.setattr(type(compiled.cpu_target.target_context.codegen()), "magic_tuple", lambda _: "another CPU")
-    assert len(digests | {compiled.digest(cpu_step.advance.py_func)}) == 3
+    assert len(digests | {compiled.digest(step.advance.py_func)}) == 3
 
 
 def test_the_gpu_check_ends_with_a_block_even_with_no_gpu():

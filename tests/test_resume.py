@@ -208,7 +208,7 @@ def test_two_writers_cannot_share_a_run(tmp_path):
     assert train(tmp_path, callbacks=[intruder := Intruder()]).status == "finished" and intruder.tried
 
 
-@pytest.mark.parametrize("room", range(5))
+@pytest.mark.parametrize("room", range(4))
 def test_a_full_disk_leaves_earlier_results_whole(tmp_path, monkeypatch, room):
     """The disk fills at each file of a save in turn."""
     schedule, synced = schedules.Sqrt(0.1), iter(range(room))

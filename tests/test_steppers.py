@@ -20,9 +20,8 @@ from references import (
 
 import sgdstudy
 from sgdstudy import schedules
-from sgdstudy.steppers import team
+from sgdstudy.steppers import groups
 from sgdstudy.training import sizing
-from sgdstudy.training.study import Study
 
 
 def assert_no_theorem_applies(run):
@@ -32,7 +31,7 @@ def assert_no_theorem_applies(run):
 
 @pytest.fixture
 def torch_stepper(monkeypatch):
-    monkeypatch.setattr(team, "uses_numba", lambda *_: False)
+    monkeypatch.setattr(groups, "uses_numba", lambda *_: False)
 
 
 def assert_follows_loop(problem, schedule, replica=2, **options):
@@ -101,17 +100,21 @@ def test_a_path_depends_on_neither_company_nor_blocks_nor_measuring(kind, monkey
     assert len(np.unique(among[:, 0])) == 64
 
 
-def test_parked_groups_equal_one_group(torch_stepper, monkeypatch):
+def test_offloaded_groups_equal_one_group(torch_stepper, monkeypatch):
     problem, options = make_problem("binary"), {"steps": 30, "seeds": 5, "batch": 4, "optimizer": "adam"}
     monkeypatch.setattr(sizing, "block_ends", lambda cost, *_: [10, 20, len(cost)])
     whole = sgdstudy.train(problem, **options)
 
-    def parked(study, groups=None):
-        groups, placed = team.split(5, 3), problem.to(study.device, study.dtype)
-        members = [team.Parked(partial(team.make_stepper, placed, study.plan, g, study.optimizer)) for g in groups]
-        return team.Team(members, study.plan, groups)
+    start = groups.ReplicaGroups.__init__
 
-    monkeypatch.setattr(Study, "team", parked)
+    def taking_turns(self, *arguments):
+        start(self, *arguments)
+        place = partial(groups.make_stepper, problem.to(torch.device("cpu"), torch.float64), self.plan)
+        self.ranges = groups.split(5, 3)
+        self.members = [groups.Offloaded(partial(place, each, self.optimizer)) for each in self.ranges]
+        self.on_cpu = False
+
+    monkeypatch.setattr(groups.ReplicaGroups, "__init__", taking_turns)
     assert_same_tables(whole, sgdstudy.train(problem, **options))
 
 
@@ -208,6 +211,7 @@ def test_the_plain_loop_takes_trainer_options():
     assert_same_tables(blocks, sgdstudy.train(problem, loop="plain", trainer={"accumulate_grad_batches": 4}, **options))
     clipped = sgdstudy.train(problem, loop="plain", trainer={"gradient_clip_val": 0.01}, **options)
     assert clipped.steps["batch_grad_norm_sq"][0] == pytest.approx(blocks.steps["batch_grad_norm_sq"][0])
+    assert clipped.steps["batch_variance"][0] == pytest.approx(blocks.steps["batch_variance"][0])
     assert clipped.final("loss")[0] > blocks.final("loss")[0]
     assert_no_theorem_applies(clipped)
     short = sgdstudy.train(problem, loop="plain", trainer={"max_steps": 4}, **options)

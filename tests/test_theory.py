@@ -6,7 +6,7 @@ from references import make_data, make_problem, ridge_by_enumeration
 
 import sgdstudy
 from sgdstudy import schedules
-from sgdstudy.steppers.numba_stepper import NumbaStepper
+from sgdstudy.steppers.cpu.stepper import NumbaStepper
 from sgdstudy.theory import ridge
 from sgdstudy.theory.bounds import BOUNDS
 from sgdstudy.theory.checks import check
@@ -20,7 +20,7 @@ def verdicts(run):
 
 def test_exact_moments_match_every_batch_sequence():
     (X, y), lr = make_data("ridge", n=4, d=3), np.array([0.2, 0.1, 0.15, 0.05, 0.1])
-    curves = ridge.Moments(sgdstudy.Ridge(X, y, l2=0.3)).curves(lr, np.ones(5))
+    curves = ridge.ExactMoments(sgdstudy.Ridge(X, y, l2=0.3)).curves(lr, np.ones(5))
     gap, averaged = ridge_by_enumeration(X, y, 0.3, lr)
     np.testing.assert_allclose(curves["suboptimality"], gap, rtol=1e-12)
     np.testing.assert_allclose(curves["averaged_suboptimality"], averaged, rtol=1e-12)
@@ -28,7 +28,7 @@ def test_exact_moments_match_every_batch_sequence():
 
 def test_the_critical_step_of_one_long_row():
     problem = sgdstudy.Ridge(np.sqrt(10) * np.eye(10, 1), np.ones(10), l2=0)
-    assert [ridge.Moments(problem).critical_step(factor) for factor in (1, 0)] == pytest.approx([0.2, 2])
+    assert [ridge.ExactMoments(problem).critical_step(factor) for factor in (1, 0)] == pytest.approx([0.2, 2])
 
 
 def test_the_floor_is_the_curves_limit():
@@ -46,7 +46,7 @@ def test_seed_means_match_the_exact_moments(sampling):
         steps=60,
         seeds=2048,
     )
-    rows = run.steps.loc[run.checkpoints[1:]]
+    rows = run.steps.loc[run.snapshots[1:]]
     for name in ridge.CURVES[:5]:
         assert (abs(rows[name] - rows[f"expected_{name}"]) < 5 * rows[f"{name}_sem"]).all(), name
     np.testing.assert_allclose(2048 * rows["suboptimality_sem"] ** 2, rows["expected_gap_variance"], rtol=0.6)

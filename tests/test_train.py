@@ -78,7 +78,7 @@ def test_what_was_not_measured_is_null(tmp_path):
     assert loaded.summary == run.summary
     by_step = run.seeds.groupby("step")["loss"]
     np.testing.assert_allclose(
-        run.steps.loc[run.checkpoints, ["loss", "loss_sem"]], by_step.agg(["mean", "sem"]), atol=1e-15
+        run.steps.loc[run.snapshots, ["loss", "loss_sem"]], by_step.agg(["mean", "sem"]), atol=1e-15
     )
 
 
@@ -120,7 +120,7 @@ def test_loggers_get_every_step(tmp_path):
 
 
 def test_a_long_run_is_thinned_for_loggers_only(monkeypatch, tmp_path):
-    monkeypatch.setattr("sgdstudy.callbacks.recorder.MAX_POINTS", 100)
+    monkeypatch.setattr("sgdstudy.plan.MOST_POINTS", 100)
     run = sgdstudy.train(make_problem("ridge"), steps=1001, seeds=2, out=tmp_path, report=False)
     logged = set(scalars(tmp_path)["objective/batch_loss"])
     assert run.summary["tensorboard_every"] == 11 and {*range(0, 1001, 11), 1000} <= logged and len(logged) < 200

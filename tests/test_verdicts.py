@@ -1,7 +1,9 @@
 """Correct runs are not violated, wrong ones are, and the line on how a run ended is true."""
 
 from dataclasses import replace
+from functools import partial
 
+import lightning
 import numpy as np
 import pytest
 from population import false_alarms, violations
@@ -72,6 +74,16 @@ def test_an_f_star_that_is_too_high_is_violated(kind):
     problem = make_problem(kind)
     problem.constants = replace(problem.constants, f_star=1.02 * problem.constants.f_star)
     assert "f-star" in violations(sgdstudy.train(problem, steps=500))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "adam"])
+def test_the_plain_loop_checks_its_step_too(optimizer):
+    class Boost(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, module, torch_optimizer):
+            torch_optimizer.param_groups[0]["lr"] *= 1.5
+
+    train = partial(sgdstudy.train, make_problem("mlp"), steps=6, loop="plain", optimizer=optimizer)
+    assert train().info.claims[0].verdict == "consistent" and "update" in violations(train(callbacks=[Boost()]))
 
 
 def test_a_network_that_falls_below_f_star():

@@ -1,119 +1,113 @@
-"""The three meters. Each picks and derives its metrics from `Readings`, whoever supplies those."""
+"""The three meters. Each picks and derives its metrics from `Readings`, whoever produces those."""
 
-import math
-from collections.abc import Iterable, Iterator
-from numbers import Real
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.utils.data import DistributedSampler
 
-from sgdstudy.callbacks.journal import Journal
-from sgdstudy.errors import InputError, require_integer
-from sgdstudy.readings import Readings, Series, beside
+from sgdstudy import metrics as table
+from sgdstudy.errors import require_integer, require_number
+from sgdstudy.probe.full_data import require_whole
+from sgdstudy.readings import Readings, Series, noise_scale, to_device_of
+from sgdstudy.runs.own_fit import recorder_for
+from sgdstudy.runs.recorder import Recorder
+from sgdstudy.schedules import AUTO
+
+EVERY = 100
 
 
 class Meter(Callback):
     """Logs its metrics at every optimiser step, and keeps them in `history[name][step]`.
 
     Given a `loader` over the training set, it adds exact values every `every` steps and at the end.
-    A module with `supplies_readings = True` measures for itself and calls `metrics`; the meter then
-    does nothing else.
     """
 
-    names: ClassVar[tuple[str, ...]] = ()
-    needs_variance: ClassVar[bool] = False
-    needs_reduction: ClassVar[bool] = False
+    kind: ClassVar[str]  # Its name in the table of metrics.
 
-    # As in `Probe`, so that Lightning skips them.
+    # Lightning skips a hook that is None, and would spend microseconds on each empty one at every step.
     on_train_batch_start = on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
     on_after_backward = on_before_optimizer_step = on_train_batch_end = None  # type: ignore[assignment]
 
-    def __init__(self, loader: Iterable[Any] | None = None, every: int = 100) -> None:
-        if loader is not None and (not isinstance(loader, Iterable) or isinstance(loader, Iterator)):
-            raise InputError(f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list.")
-        sampler = getattr(loader, "sampler", None)
-        partial = getattr(loader, "drop_last", False) or getattr(sampler, "replacement", False)
-        if partial or isinstance(sampler, DistributedSampler):
-            raise InputError(
-                "The loader leaves samples out, so values from it would not be exact. "
-                "Give one with drop_last=False, no replacement and no DistributedSampler."
-            )
-        self.loader, self.every = loader, require_integer("every", every)
-        self.history: dict[str, dict[int, float]] = {}
+    def __init__(self, loader: Iterable[Any] | None = None, every: int = EVERY) -> None:
+        self.loader, self.every = loader if loader is None else require_whole(loader), require_integer("every", every)
+        self.names = [metric.name for metric in table.TABLE if metric.meter == self.kind]
         self.method = "none"
+        self.recorder: Recorder | None = None
+        self._history: dict[str, dict[int, float]] = {}
+        self._rows = 0  # Of the record, that are in the history.
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.recorder, self._history, self._rows = recorder_for(trainer, module, self), {}, 0
+
+    @property
+    def history(self) -> dict[str, dict[int, float]]:
+        """Each metric's values by step, in the latest fit. With many seeds they are means."""
+        if self.recorder:
+            self.recorder.refresh()
+            record = self.recorder.record
+            for name in self.recorder.names.keys() & set(self.names):
+                values = record.column(name)[self._rows : record.rows]
+                if len(known := np.flatnonzero(~np.isnan(values))):
+                    pairs = zip((self._rows + known).tolist(), values[known].tolist(), strict=True)
+                    self._history.setdefault(name, {}).update(pairs)
+            self._rows = max(record.rows - 1, 0)  # The last row gains its update if the fit goes on.
+        return self._history
 
     def metrics(self, readings: Readings) -> dict[str, Series]:
         """This meter's metrics, as far as `readings` allows. Reads nothing back from the device."""
         return {name: readings.series[name] for name in self.names if name in readings.series}
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        callbacks = [each for each in trainer.callbacks if not isinstance(each, Journal)]  # type: ignore[attr-defined]
-        if stage == "fit" and not getattr(module, "supplies_readings", False):
-            # First in line, to see the gradient before any other callback changes it.
-            callbacks.insert(0, Journal([each for each in callbacks if isinstance(each, Meter)]))
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
-
 
 class GradientNorm(Meter):
     """‖g‖² of the batch gradient before clipping, and ‖∇F‖² on the full data."""
 
-    names = ("batch_grad_norm_sq", "grad_norm_sq")
+    kind = table.NORM
 
 
 class GradientVariance(Meter):
-    """The one-sample variance V = mean ‖∇f_i − ∇F‖², the batch's ‖g − ∇F‖², and its expectation φV.
+    """The one-sample variance V = mean ‖∇f_i − ∇F‖², the batch's ‖g − ∇F‖², its expectation φV, and V/‖∇F‖².
 
-    In a user's module it also logs `noise_scale`, and `method` says how V was estimated.
+    In a user's module, `method` says how V was estimated.
     """
 
-    names = ("variance_estimate", "variance", "batch_variance")
-    needs_variance = True
+    kind = table.VARIANCE
 
     def metrics(self, readings: Readings) -> dict[str, Series]:
         metrics = super().metrics(readings)
-        if "variance" in metrics:
-            steps, variance = metrics["variance"]
-            rows = np.searchsorted(readings.steps, steps)
-            updated = np.append(readings.steps, -1)[rows] == steps
-            factor = np.where(updated, np.append(readings.factor, np.nan)[rows], np.nan)
-            phi = beside(factor, variance)
-            metrics["batch_variance_theory"] = Series(steps, phi[:, None] * variance)
+        if "variance" not in metrics:
+            return metrics
+        steps, variance = metrics["variance"]
+        if "noise_scale" not in metrics:
+            signal = readings.series["grad_norm_sq"].values
+            metrics["noise_scale"] = Series(steps, noise_scale(variance.mean(1), signal.mean(1))[:, None])
+        if readings.batch_is_direction:
+            factor = np.append(readings.factor, np.nan)[steps - readings.rows.start]  # Row T has no batch.
+            metrics["batch_variance_theory"] = Series(steps, to_device_of(factor, variance)[:, None] * variance)
         return metrics
 
 
 class Suboptimality(Meter):
-    """The loss, and its gap to the least value `f_star`. The default, 0, is a lower bound for most losses."""
+    """The loss, and its gap to the least value `f_star`: the problem's own, or in a user's module 0."""
 
-    names = (
-        "batch_loss",
-        "loss",
-        "suboptimality_estimate",
-        "suboptimality",
-        "distance_sq",
-        "averaged_suboptimality",
-        "heldout_loss",
-        "heldout_accuracy",
-    )
-    needs_reduction = True
+    kind = table.GAP
 
-    def __init__(self, f_star: float = 0.0, loader: Iterable[Any] | None = None, every: int = 100) -> None:
+    def __init__(self, f_star: Any = AUTO, loader: Iterable[Any] | None = None, every: int = EVERY) -> None:
         super().__init__(loader, every)
-        if isinstance(f_star, bool) or not isinstance(f_star, Real) or not math.isfinite(f_star):
-            raise InputError(f"f_star={f_star!r} is not allowed. Give a finite number.")
-        self.f_star: float = float(f_star)
+        self.f_star = f_star if f_star == AUTO else require_number("f_star", f_star, signed=True)
 
     def metrics(self, readings: Readings) -> dict[str, Series]:
         metrics = super().metrics(readings)
-        # Supplied gaps go below zero only by rounding. A batch's loss can truly lie below F*.
-        for name in {"suboptimality_estimate", "suboptimality", "averaged_suboptimality"} & metrics.keys():
-            metrics[name] = Series(metrics[name].steps, metrics[name].values.clamp_(min=0))
+        if readings.convex:  # A gap then goes below zero only by rounding.
+            for name in {"suboptimality_estimate", "suboptimality", "averaged_suboptimality"} & metrics.keys():
+                metrics[name] = Series(metrics[name].steps, metrics[name].values.clamp_(min=0))
+        f_star = readings.f_star if self.f_star == AUTO else self.f_star
         losses = {
             "suboptimality_estimate": readings.series.get("mean_batch_loss", metrics.get("batch_loss")),
             "suboptimality": metrics.get("loss"),
         }
         for name, loss in losses.items():
             if name not in metrics and loss is not None:
-                metrics[name] = Series(loss.steps, loss.values.double() - self.f_star)
+                metrics[name] = Series(loss.steps, loss.values - f_star)
         return metrics

@@ -102,5 +102,6 @@ def train_arguments(config: Node) -> dict[str, Any]:
         "measure_every": config["measure"]["every"],
         "exact_curve": config["measure"]["exact_curve"],
         "logger": each("logger"),
+        "meters": [],  # The config lists them among the callbacks.
         "callbacks": each("callbacks"),
     }

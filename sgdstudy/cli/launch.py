@@ -13,9 +13,6 @@ from string import Template
 from typing import Any
 
 from hydra import version
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -26,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError  # type: ignore[import-untyped]
 
 from sgdstudy.cli import launch_errors as explain
+from sgdstudy.cli.hydra_internals import Callbacks, Hydra, create_config_search_path, get_args_parser
 from sgdstudy.errors import InputError
 
 CONFIGS = "pkg://sgdstudy.conf"

@@ -13,6 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from sgdstudy.cli.hydra_internals import option_config
 from sgdstudy.errors import InputError, first_line
 
 HELP = "--help lists the keys."
@@ -121,7 +122,7 @@ def unknown_key(loader: ConfigLoader, config_name: str, overrides: list[Override
     group, _, leaf = key.partition(".")
     owners = []
     for name in options(loader, group) if group in names else ():
-        node = loader.repository.load_config(f"{group}/{name}").config  # type: ignore[attr-defined]
+        node = option_config(loader, group, name)
         if {key, leaf} & set(dotted_keys(OmegaConf.to_container(node))):
             owners.append(f"{group}={name}")
     if owners:

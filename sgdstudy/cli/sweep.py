@@ -14,10 +14,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from sgdstudy.cli.launch import Command, make_folder, path_override, program, remove_unused, select, write_utf8
-from sgdstudy.cli.launch_job import stop, train_job
+from sgdstudy.cli.launch_job import train_job
+from sgdstudy.cli.launchers import STOPPED, Died, Launcher, choose_launcher
 from sgdstudy.cli.sweep_grid import Grid, make_grid
-from sgdstudy.cli.sweep_places import STOPPED, Died, Place, choose_place
 from sgdstudy.errors import InputError
+from sgdstudy.signals import stop
 
 if TYPE_CHECKING:
     from sgdstudy.runs.run import Run
@@ -43,7 +44,7 @@ def record_failure(folder: Path, text: str) -> None:
         write_views(folder, {ERROR: text.strip() + "\n"})
 
 
-def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[str]) -> str | None:
+def sweep_job(config: DictConfig, launcher: Launcher, prefix: list[str], names: list[str]) -> str | None:
     """Returns the run's error, because Hydra would end the sweep at the first exception."""
     hydra = HydraConfig.get()
     folder, show = Path(hydra.runtime.output_dir), partial(line, names[hydra.job.num], max(map(len, names)))
@@ -51,12 +52,12 @@ def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[s
         try:
             with stop.interruptible():
                 write_utf8()
-                place.enter()
+                launcher.enter()
                 run = train_job(config, prefix, alone=False)
         except KeyboardInterrupt:
             with suppress(OSError):
                 folder.rmdir()
-            place.leave()
+            launcher.leave()
             return STOPPED
     except Exception as error:
         from sgdstudy.runs.disk import Busy
@@ -71,22 +72,23 @@ def sweep_job(config: DictConfig, place: Place, prefix: list[str], names: list[s
     return None
 
 
-def launch(command: Command, grid: Grid, place: Place) -> list[str | None]:
+def launch(command: Command, grid: Grid, launcher: Launcher) -> list[str | None]:
     config, context = grid.config, command.context(grid.config)
-    job = partial(sweep_job, place=place, prefix=command.prefix(), names=list(grid.choices))
+    job = partial(sweep_job, launcher=launcher, prefix=command.prefix(), names=list(grid.choices))
     context.callbacks.on_multirun_start(config=config, config_name=command.config_name)
-    launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=job, config=config)
+    sender = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=job, config=config)
     stop.check()
-    errors = place.launch(launcher, grid.jobs)
+    errors = launcher.launch(sender, grid.jobs)
     context.callbacks.on_multirun_end(config=config, config_name=command.config_name)
     return errors
 
 
-def summarise(folder: Path, errors: dict[str, str | None], place: Place) -> bool:
+def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -> bool:
     """Write the table and the report, and return whether every run of this command has its result."""
     from sgdstudy.cli.report import write_report
     from sgdstudy.cli.terminal import print_links
-    from sgdstudy.runs.sweep import FINALS, load_sweep
+    from sgdstudy.metrics import FINALS
+    from sgdstudy.runs.sweep import load_sweep
 
     for name, error in errors.items():
         if isinstance(error, Died):
@@ -99,7 +101,7 @@ def summarise(folder: Path, errors: dict[str, str | None], place: Place) -> bool
         for name, error in errors.items()
         if error is None and name in sweep.runs and sweep.runs[name].status != "interrupted"
     ]
-    for name in errors if not place.shares_terminal else ():
+    for name in errors if not launcher.shares_terminal else ():
         if name in failures or name in ended:
             print(line(name, width, failures.get(name) or sweep.runs[name].only(*FINALS)))
     write_report(sweep)
@@ -127,7 +129,7 @@ def run_sweep(command: Command) -> int:
     folder = Path(str(select(config, "hydra.sweep.dir")))
     config.hydra.sweep.dir, config.hydra.mode = str(folder), RunMode.MULTIRUN
     config.hydra.overrides.hydra += [path_override("hydra.sweep.dir", folder), "hydra.mode=MULTIRUN"]
-    place = choose_place(config, len(names))
+    launcher = choose_launcher(config, len(names))
 
     from sgdstudy.runs.disk import claim
     from sgdstudy.runs.ownership import ERROR
@@ -143,9 +145,9 @@ def run_sweep(command: Command) -> int:
             for name in names:
                 (folder / name / ERROR).unlink(missing_ok=True)
             print(f"{len(names)} run{'s' * (len(names) > 1)} in {folder}", flush=True)
-            errors = dict(zip(names, launch(command, grid, place), strict=True))
+            errors = dict(zip(names, launch(command, grid, launcher), strict=True))
             with stop.interruptible():
-                if summarise(folder, errors, place):
+                if summarise(folder, errors, launcher):
                     return 0
     except KeyboardInterrupt:
         print(f"Stopped. To resume:\n{resume}", file=sys.stderr)

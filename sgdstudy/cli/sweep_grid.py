@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from sgdstudy.cli.hydra_internals import BasicSweeper
 from sgdstudy.cli.launch import Command, select
 from sgdstudy.cli.launch_errors import groups, require_unsplit_path
 from sgdstudy.errors import InputError

@@ -8,14 +8,16 @@ from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.utils import JobStatus, run_job
+from hydra.core.utils import run_job
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from sgdstudy.cli.hydra_internals import result_of
 from sgdstudy.cli.launch import CONFIGS, Command, make_folder, remove_unused, select, write_utf8
-from sgdstudy.cli.launch_job import stop, train_job
+from sgdstudy.cli.launch_job import train_job
 from sgdstudy.cli.sweep import run_sweep
 from sgdstudy.errors import InputError, Interrupted
+from sgdstudy.signals import stop
 
 
 def launch_alone(command: Command, config: DictConfig) -> Any:
@@ -25,9 +27,7 @@ def launch_alone(command: Command, config: DictConfig) -> Any:
     context.callbacks.on_run_start(config=config, config_name=command.config_name)
     result = run_job(job, config, "hydra.run.dir", None, context)
     context.callbacks.on_run_end(config=config, config_name=command.config_name, job_return=result)
-    if result.status == JobStatus.FAILED:
-        raise result._return_value
-    return result.return_value
+    return result_of(result)
 
 
 def run_alone(command: Command, config: DictConfig) -> int:

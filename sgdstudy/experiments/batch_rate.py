@@ -22,14 +22,14 @@ def step_grid(problem: Problem, batch: int, steps: int) -> list[float]:
 
 
 def best_at(runs: list[Run], steps: int) -> np.ndarray:
-    """Each seed's averaged gap at the checkpoint nearest `steps`, under the step size that is best there."""
-    gaps = [run.per_seed(AVERAGED)[abs(run.checkpoints - steps).argmin()] for run in runs]
+    """Each seed's averaged gap at the snapshot nearest `steps`, under the step size that is best there."""
+    gaps = [run.per_seed(AVERAGED)[abs(run.snapshots - steps).argmin()] for run in runs]
     return min(gaps, key=np.mean)
 
 
 def crossing(run: Run, target: float) -> float:
     """When the seed mean of the averaged gap first reaches `target`; infinite if the run ends first."""
-    steps, gaps = run.checkpoints, run.per_seed(AVERAGED).mean(1)
+    steps, gaps = run.snapshots, run.per_seed(AVERAGED).mean(1)
     if not len(below := np.flatnonzero(gaps[1:] <= target)):
         return np.inf
     pair = [below[0] + 1, below[0]]
@@ -38,7 +38,7 @@ def crossing(run: Run, target: float) -> float:
 
 def rates(outcome: Outcome, label: str, grids: dict[int, list[Run]], steps: int) -> None:
     first = next(iter(grids.values()))
-    horizons = first[0].checkpoints[first[0].checkpoints >= steps / 10]
+    horizons = first[0].snapshots[first[0].snapshots >= steps / 10]
     small = np.array([b for b in grids if b <= 16])
     by_steps, by_batch = (
         np.array([best_at(first, T) for T in horizons]),

@@ -13,8 +13,9 @@ from sgdstudy.experiments.lab import Lab, Outcome, slug
 from sgdstudy.problems import Problem
 from sgdstudy.report.charts import Chart, Line
 from sgdstudy.sampling import Sampler
-from sgdstudy.theory.statistics import EQUALITY_ERRORS, VIOLATED, fit_slope, standard_error
+from sgdstudy.theory.statistics import EQUALITY_ERRORS, fit_slope, standard_error
 from sgdstudy.training import devices
+from sgdstudy.verdicts import VIOLATED
 
 SLOPE_TOLERANCE = 0.03
 X, Y = "batch size b", "E‖g − ∇F‖²"

@@ -8,7 +8,7 @@ from sgdstudy.report.charts import STEP, Chart, Line
 from sgdstudy.report.figures import expected, measured
 from sgdstudy.schedules import Constant
 from sgdstudy.theory import ridge
-from sgdstudy.theory.statistics import VIOLATED
+from sgdstudy.verdicts import VIOLATED
 
 
 def has_moments(problem: Problem) -> bool:

@@ -10,8 +10,9 @@ from sgdstudy.problems import Problem
 from sgdstudy.report.charts import Chart
 from sgdstudy.report.layout import Finding
 from sgdstudy.runs.run import Run
-from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, Slope, overall
+from sgdstudy.theory.statistics import Slope
 from sgdstudy.training.train import train
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, overall
 
 
 class NotApplicable(Exception):
@@ -60,22 +61,14 @@ class Outcome:
 
     def claims(self, label: str, runs: Iterable[Run], *names: str) -> None:
         """The runs' own verdicts on the named claims, where those apply."""
-        records = [claim for run in runs for claim in run.summary["claims"] if claim["verdict"] != NOT_APPLICABLE]
+        records = [claim for run in runs for claim in run.info.claims if claim.verdict != NOT_APPLICABLE]
         for name in names:
-            if found := [record for record in records if record["id"] == name]:
-                verdict = overall([record["verdict"] for record in found])
-                worst = max((r for r in found if r["verdict"] == verdict), key=lambda record: record["ratio"] or 0)
-                reason = worst["reason"] + (f" The closest of {len(found)} runs." if len(found) > 1 else "")
-                self.findings.append(
-                    Finding(
-                        f"{name}: {label}",
-                        verdict,
-                        reason,
-                        worst["statement"],
-                        worst["assumes"],
-                        worst["ratio"],
-                    )
-                )
+            if found := [record for record in records if record.id == name]:
+                verdict = overall([record.verdict for record in found])
+                worst = max((each for each in found if each.verdict == verdict), key=lambda each: each.ratio or 0)
+                reason = worst.reason + (f" The closest of {len(found)} runs." if len(found) > 1 else "")
+                finding = Finding(f"{name}: {label}", verdict, reason, worst.statement, worst.assumes, worst.ratio)
+                self.findings.append(finding)
 
 
 def slug(*parts: str) -> str:

@@ -24,7 +24,7 @@ def run(lab: Lab, batch: int, factors: list[int]) -> Outcome:
             runs[eta, b] = lab.train(problem, Constant(eta), batch=b, steps=min(MOST_STEPS, math.ceil(24 / (mu * eta))))
         ratios = np.array([eta / b for eta, b in runs])
         floors = np.array(
-            [run.per_seed("suboptimality")[run.checkpoints >= len(run.steps) / 2].mean(0) for run in runs.values()]
+            [run.per_seed("suboptimality")[run.snapshots >= len(run.steps) / 2].mean(0) for run in runs.values()]
         )
         predicted, fit = ratios * (constants.variance_at_optimum or 0) / 4, fit_slope(ratios, floors)
 

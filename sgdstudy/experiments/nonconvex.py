@@ -24,7 +24,7 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
             "measure_every": max(1, length // 20) if problem.looped else "auto",
         }
         runs = {0.0: lab.train(problem, Constant(), **settings)}
-        lr = runs[0.0].config["schedule"]["lr"]
+        lr = runs[0.0].steps.lr[0]
         runs |= {p: lab.train(problem, Poly(lr, p), **settings) for p in powers if p}
         outcome.claims(
             label,
@@ -60,7 +60,7 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
                 run.per_seed("sum_lr_grad_norm_sq"),
             )
             norms.lines.append(measured(run, "grad_norm_sq", name, colour))
-            sums.lines.append(Line(name, run.checkpoints, total.mean(1), standard_error(total), colour=colour))
+            sums.lines.append(Line(name, run.snapshots, total.mean(1), standard_error(total), colour=colour))
             if c := next(claim for claim in check(run) if claim.id == "grad-bound").comparison:
                 means.lines += [
                     Line(name, c.steps, c.mean, c.error, colour=colour),

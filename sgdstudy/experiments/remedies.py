@@ -42,8 +42,8 @@ def judge_svrg(outcome: Outcome, label: str, svrg: Run, sgd: Run) -> None:
     )
     rows = svrg.steps[svrg.steps["suboptimality"] > 100 * svrg.smallest_gap]
     rows = rows.iloc[len(rows) // 4 :]
-    if svrg.constants["mu"] and len(rows) > 2:
-        passes, decades = rows["samples"] / svrg.summary["data"]["n"], np.log10(rows["suboptimality"])
+    if svrg.info.constants.mu and len(rows) > 2:
+        passes, decades = rows["samples"] / svrg.info.data.n, np.log10(rows["suboptimality"])
         rate, fit = -np.polyfit(passes, decades, 1)[0], np.corrcoef(passes, decades)[0, 1] ** 2
         reason = f"The gap falls tenfold every {1 / rate:.1f} passes over the data, on a line with R² = {fit:.3f}."
         outcome.observe(
@@ -64,7 +64,7 @@ def run(lab: Lab, optimizers: list[str], grid: list[float], passes: int, batch: 
         }
         outcome.numbers[label] = {
             name: {
-                "lr": run.config["schedule"]["lr"],
+                "lr": run.steps.lr[0],
                 "final": run.final("suboptimality")[0],
                 "on_grid_edge": edge,
             }
@@ -79,7 +79,7 @@ def run(lab: Lab, optimizers: list[str], grid: list[float], passes: int, batch: 
                 log_x=False,
             )
             for colour, (name, (run, edge)) in enumerate(best.items()):
-                legend = f"{name}, lr = {run.config['schedule']['lr']:.2g}" + " (grid's edge)" * edge
+                legend = f"{name}, lr = {run.steps.lr[0]:.2g}" + " (grid's edge)" * edge
                 chart.lines.append(measured(run, metric, legend, colour, "samples"))
                 chart.lines[-1].y = chart.lines[-1].y.where(chart.lines[-1].y > 1e-20)
             outcome.charts.append(chart)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sgdstudy.callbacks.events import TensorBoard
 from sgdstudy.errors import InputError
 from sgdstudy.experiments.lab import Outcome
 from sgdstudy.report.layout import Finding, Section, write_page
 from sgdstudy.runs.disk import as_json
 from sgdstudy.runs.folder import TENSORBOARD
 from sgdstudy.runs.ownership import EXPERIMENTS, FIGURES, RESULTS, require_free
+from sgdstudy.runs.tensorboard import TensorBoard
 
 
 class Result(NamedTuple):

@@ -7,7 +7,8 @@ from sgdstudy.experiments.toys import Saddle
 from sgdstudy.report.charts import STEP, Chart, Line
 from sgdstudy.report.figures import measured
 from sgdstudy.schedules import Constant
-from sgdstudy.theory.statistics import EQUALITY_ERRORS, VIOLATED
+from sgdstudy.theory.statistics import EQUALITY_ERRORS
+from sgdstudy.verdicts import VIOLATED
 
 
 def run(lab: Lab, lr: float, noise: float, steps: int, seeds: int) -> Outcome:

@@ -33,8 +33,8 @@ def run(lab: Lab, rates: list[float], steps: int) -> Outcome:
         runs = {rate: lab.train(problem, Inverse(rate / (2 * mu)), steps=steps, exact_curve=True) for rate in rates}
         outcome.claims(label, runs.values(), "sc-slow", "exact-moments")
         outcome.numbers[label] = {
-            "offset": offset.summary["slopes"],
-            **{f"2cμ={a:g}": run.summary["slopes"] for a, run in runs.items()},
+            "offset": offset.info.slopes,
+            **{f"2cμ={a:g}": run.info.slopes for a, run in runs.items()},
         }
         for metric, symbol in METRICS.items():
             chart = Chart(slug("harmonic", metric, label), f"c/(τ+1): {label}", STEP, symbol)
@@ -43,7 +43,7 @@ def run(lab: Lab, rates: list[float], steps: int) -> Outcome:
                     measured(run, metric, f"2cμ = {rate:g}", colour),
                     *expected(run, metric, "exact expectation" * (colour == 0)),
                 ]
-                late = run.checkpoints[run.checkpoints >= steps / 10]
+                late = run.snapshots[run.snapshots >= steps / 10]
                 limit, statement = (
                     -min(rate, 1.0),
                     "The slope tends to −2cμ below 1, and to −1 from 1 on (with a factor ln τ at 1)",

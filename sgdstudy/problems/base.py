@@ -6,7 +6,6 @@
 
 import copy
 import hashlib
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -15,31 +14,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from sgdstudy.constants import Constants
 from sgdstudy.data import checked_arrays
 from sgdstudy.data.arrays import checked_features
 from sgdstudy.errors import InputError, require_number
 from sgdstudy.readings import spread
 
 Rows = Tensor | slice  # A batch for each replica, [replicas, b], or a run of rows that all share.
-
-
-@dataclass(frozen=True)
-class Constants:
-    """None means unknown. For a network L is an estimate at θ_0, and F* a lower bound."""
-
-    L: float
-    f_star: float
-    initial_loss: float
-    L_max: float | None = None
-    mu: float | None = None
-    f_star_error: float | None = None
-    variance_at_optimum: float | None = None
-    initial_distance_sq: float | None = None
-    notes: tuple[str, ...] = ()
-
-    def expected_smoothness(self, factor: float) -> float:
-        """L_b = (1 − φ)L + φL_max."""
-        return self.L if self.L_max is None else (1 - factor) * self.L + factor * self.L_max
 
 
 class Moments(NamedTuple):
@@ -73,6 +54,8 @@ def checked_splits(X: Any, y: Any, heldout: Any, classify: bool) -> tuple[Any, n
 
 class Problem:
     convex = False
+    is_quadratic = False
+    optimum: Any = None
     classify: bool
     smooth = True
     capturable = True  # Whether a step can be replayed as a CUDA graph.
@@ -187,4 +170,5 @@ class Problem:
         variance = spread(second, norm_sq(gradient))
         gradient.add_(theta, alpha=self.l2)
         loss.add_(norm_sq(theta), alpha=self.l2 / 2)
-        return gradient, {"loss": loss, "grad_norm_sq": norm_sq(gradient), "variance": variance}
+        gap = loss - self.constants.f_star
+        return gradient, {"loss": loss, "suboptimality": gap, "grad_norm_sq": norm_sq(gradient), "variance": variance}

@@ -177,12 +177,11 @@ class Linear(Problem):
             slope, gap = h * delta, delta.square() @ h / 2
             variance = ((delta @ noise + 2 * cross) * delta).sum(1) + (constants.variance_at_optimum or 0)
             gradient = slope @ basis.T
-            metrics = {"loss": gap + constants.f_star, "grad_norm_sq": norm_sq(slope)}
+            metrics = {"loss": gap + constants.f_star, "suboptimality": gap, "grad_norm_sq": norm_sq(slope)}
             metrics["variance"] = variance.clamp(min=0)
         else:
             gradient, metrics = super().exact(theta)
-            gap = metrics["loss"] - constants.f_star
-        return gradient, {**metrics, "suboptimality": gap, "distance_sq": norm_sq(delta)}
+        return gradient, metrics | ({"distance_sq": norm_sq(delta)} if self.solution.exists else {})
 
     def heldout(self, theta: Tensor) -> dict[str, Tensor]:
         y, parts = self.heldout_y, []
@@ -212,6 +211,7 @@ class Ridge(Linear):
     """ℓ_i = (x_iᵀθ − y_i)²/2. X is used as given: add a column of ones for an intercept."""
 
     classify = False
+    is_quadratic = True
 
 
 class Logistic(Linear):

@@ -1,7 +1,5 @@
 """The sections of a sweep's report."""
 
-from collections import Counter
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
@@ -11,7 +9,8 @@ from sgdstudy.report.layout import Finding, Section
 from sgdstudy.report.pooling import Pool, grouped, pools, shown
 from sgdstudy.report.wording import with_error
 from sgdstudy.runs.sweep import Sweep
-from sgdstudy.theory.statistics import CONSISTENT, INCONCLUSIVE, equality_margin, log_slope, standard_error
+from sgdstudy.theory.statistics import equality_margin, log_slope, standard_error
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, tally
 
 GAP, LR = "suboptimality", "schedule.lr"
 MOST_PANELS, OPEN_PANELS = 24, 6
@@ -182,18 +181,11 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
 def listing(sweep: Sweep) -> Section:
     rows = [["Run", "Status", "lr", f"Final {GAP}", "Ended", "Claims"]]
     for row in sweep.table.to_dict("records"):
-        summary = sweep.runs[row["run"]].summary if row["run"] in sweep.runs else {}
-        counts = Counter(
-            claim["verdict"] for claim in summary.get("claims", ()) if claim["verdict"] != "not_applicable"
-        )
-        rows.append([
-            row["run"],
-            row["status"],
-            shown(float(f"{summary['config']['schedule']['lr']:.4g}")) if summary else "",
-            with_error(row.get(GAP, np.nan), row.get(f"{GAP}_sem", np.nan)),
-            summary.get("facts", {}).get("phase", {}).get("value", "").replace("_", " "),
-            ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())),
-        ])  # fmt: skip
+        info = sweep.runs[row["run"]].info if row["run"] in sweep.runs else None
+        lr = shown(float(f"{info.config.flat()[LR]:.4g}")) if info else ""
+        ending = info.facts["phase"].value.replace("_", " ") if info and info.facts else ""
+        gap = with_error(row.get(GAP, np.nan), row.get(f"{GAP}_sem", np.nan))
+        rows.append([row["run"], row["status"], lr, gap, ending, tally(c.verdict for c in info.claims) if info else ""])
     return Section("The runs", table=rows, name="runs", folded=len(rows) > 41)
 
 

@@ -5,15 +5,16 @@ import re
 import numpy as np
 from matplotlib.figure import Figure
 
+from sgdstudy.metrics import METRICS
 from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
-from sgdstudy.runs.run import METRICS, Run
+from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
-from sgdstudy.sampling import Sampler
 from sgdstudy.theory import facts
 from sgdstudy.theory.bounds import BOUNDS
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
+from sgdstudy.theory.evidence import Evidence
 from sgdstudy.theory.statistics import log_slope
 
 
@@ -43,9 +44,10 @@ def expected(run: Run, metric: str, label: str = "exact expectation", colour: in
 
 def reference_slope(run: Run) -> float | None:
     """On a strongly convex problem the last iterate follows its moving floor, which is proportional to η."""
-    schedule = run.config["schedule"]
-    power = {"sqrt": 0.5, "inverse": 1.0, "staged": 1.0, "poly": schedule.get("power")}.get(schedule["name"])
-    return -power if power and run.constants["mu"] and run.config["batch"] != "full" else None
+    e = Evidence(run)
+    halved = e.in_stages and e.eta[-1] < e.eta[0]
+    power = 1.0 if e.gamma or halved else e.power
+    return -power if power and e.mu and not e.deterministic else None
 
 
 def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, slope: float | None) -> Chart:
@@ -55,25 +57,25 @@ def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, sl
     return chart
 
 
-def sequence_chart(run: Run, metric: str, title: str, y_label: str) -> Chart:
-    chart = Chart(metric, title, STEP, y_label, [measured(run, metric), *expected(run, metric)])
+def sequence_chart(run: Run, metric: str, y_label: str) -> Chart:
+    chart = Chart(metric, METRICS[metric].title, STEP, y_label, [measured(run, metric), *expected(run, metric)])
     if run.status == "finished" and (fit := facts.slope(run, metric)):
         chart.caption = f"{fit.text()} over the last decade of steps."
-    slope = -1.0 if metric.startswith("averaged") and run.constants["mu"] else reference_slope(run)
-    return with_slope(chart, run, run.checkpoints, run.per_seed(metric).mean(1), slope)
+    slope = -1.0 if metric.startswith("averaged") and run.info.constants.mu else reference_slope(run)
+    return with_slope(chart, run, run.snapshots, run.per_seed(metric).mean(1), slope)
 
 
 def floor_chart(run: Run) -> list[Chart]:
     """A close-up from where the gap nears ηφV(θ*)/4, the floor that a small step settles at."""
-    steps, config = run.steps.iloc[:-1], run.config
-    if not run.constants["variance_at_optimum"] or run.departure or config["sampling"] == "shuffle":
+    steps, config = run.steps.iloc[:-1], run.info.config
+    if not run.info.constants.variance_at_optimum or config.departure or config.sampling == "shuffle":
         return []
-    factor = Sampler(run.summary["data"]["n"], config["sampling"]).factor(steps["batch"])
-    floor = steps["lr"] * factor * run.constants["variance_at_optimum"] / 4
+    factor = run.factor(steps["batch"])
+    floor = steps["lr"] * factor * run.info.constants.variance_at_optimum / 4
     near = np.flatnonzero((steps["suboptimality"] < 3 * floor) & (steps["step"] > 0))
     if len(near) < 10:
         return []
-    late = Run(run.steps.iloc[near[0] :], run.seeds, run.summary)
+    late = Run(run.steps.iloc[near[0] :], run.seeds, run.info)
     predicted = floor.where(floor > steps["suboptimality"].min() / 10)[near[0] :]
     lines = [measured(late, "suboptimality"), Line("ηφV(θ*)/4", predicted.index, predicted, kind="theory", colour=6)]
     return [Chart("noise_floor", "Suboptimality beside its noise floor", STEP, "F − F*", lines)]
@@ -87,14 +89,14 @@ def chart_name(claim: Claim) -> str | None:
 
 
 def charts(run: Run, claims: list[Claim]) -> list[Chart]:
-    gap = "F − F*" if run.summary["problem"]["convex"] else "F − f_star"
+    gap = "F − F*" if run.info.problem.convex else "F − f_star"
     second_moment = run.steps["grad_norm_sq"] + run.steps["batch_variance_theory"]
     found = [
-        sequence_chart(run, "suboptimality", "Suboptimality", gap),
+        sequence_chart(run, "suboptimality", gap),
         *floor_chart(run),
-        sequence_chart(run, "distance_sq", "Squared distance to the optimum", "‖θ − θ*‖²"),
-        sequence_chart(run, "grad_norm_sq", "Squared gradient norm", "‖∇F‖²"),
-        sequence_chart(run, "averaged_suboptimality", "Suboptimality of the averaged iterate", "F(mean θ) − F*"),
+        sequence_chart(run, "distance_sq", "‖θ − θ*‖²"),
+        sequence_chart(run, "grad_norm_sq", "‖∇F‖²"),
+        sequence_chart(run, "averaged_suboptimality", "F(mean θ) − F*"),
         Chart("batch_variance", "Gradient variance", STEP, "variance", [
             measured(run, "batch_variance", "batch: measured ‖g − ∇F‖²"),
             Line("batch: predicted φV", run.steps["step"], run.steps["batch_variance_theory"], kind="theory", colour=6),

@@ -1,7 +1,5 @@
 """report.html for a run and for a sweep."""
 
-from collections import defaultdict
-
 from sgdstudy.errors import InputError
 from sgdstudy.report import wording
 from sgdstudy.report.comparison import SWEEP_CHARTS, sweep_sections
@@ -12,7 +10,7 @@ from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
-from sgdstudy.theory.statistics import CONSISTENT, NOT_APPLICABLE, VIOLATED, overall
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, overall, tally
 
 OTHERS = "single-steps"
 RUN_VIEWS = (REPORT, *(f"{FIGURES}/{name}.pdf" for name in RUN_CHARTS))
@@ -41,24 +39,19 @@ def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, b
         findings=findings,
         rows=[*wording.setting(run), *wording.results(run), *facts],
         alerts=[f"{title}: {text}" for title, text in facts[:2] if run.status == "diverged"],
-        command=run.summary["command"],
+        command=run.info.command,
     )
 
 
 def write_sweep_report(sweep: Sweep) -> None:
-    verdicts = defaultdict(list)
-    for name, run in sweep.runs.items():
-        for claim in run.summary["claims"]:
-            if claim["verdict"] != NOT_APPLICABLE:
-                verdicts[claim["verdict"]].append((name, claim["id"]))
-    findings = []
-    if verdicts:
-        tally = ", ".join(f"{len(found):,} {verdict}" for verdict, found in sorted(verdicts.items()))
-        verdict = VIOLATED if VIOLATED in verdicts else CONSISTENT if CONSISTENT in verdicts else overall([*verdicts])
-        findings = [Finding("each run's claims", verdict, f"{tally}. runs.csv has them by run.", link="runs")]
+    claims = [(name, claim) for name, run in sweep.runs.items() for claim in run.info.claims]
+    verdicts, findings = [claim.verdict for _, claim in claims], []
+    if counted := tally(verdicts):
+        verdict = overall([each for each in verdicts if each != INCONCLUSIVE or CONSISTENT not in verdicts])
+        findings = [Finding("each run's claims", verdict, f"{counted}. runs.csv has them by run.", link="runs")]
     sections = sweep_sections(sweep)
     alerts = [f"{name} failed: {message}" for name, message in sweep.failures.items()]
-    alerts += [f"{name} violates {claim}." for name, claim in verdicts.get(VIOLATED, [])[:20]]
+    alerts += [f"{name} violates {claim.id}." for name, claim in claims if claim.verdict == VIOLATED][:20]
     if unfinished := len(sweep.waiting) + sum(run.status == "interrupted" for run in sweep.runs.values()):
         alerts.append(f"Not finished: {wording.counted(unfinished, 'run')}.")
     over = f" over {', '.join(sweep.swept)}" if sweep.swept else ""

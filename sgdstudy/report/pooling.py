@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from sgdstudy.runs.run import Run, flatten
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import Fact
 from sgdstudy.runs.sweep import Sweep
-from sgdstudy.sampling import Sampler
 from sgdstudy.theory.statistics import standard_error
 
 
 @dataclass
 class Pool:
-    """The runs that share every swept value but `seed`. The gap is held at their common checkpoints."""
+    """The runs that share every swept value but `seed`. The gap is held at their common snapshots."""
 
     values: dict[str, Any]
     config: dict[str, Any]
@@ -23,7 +23,7 @@ class Pool:
     status: str
     steps: np.ndarray
     samples: np.ndarray
-    gaps: np.ndarray  # [checkpoints, all the runs' seeds]
+    gaps: np.ndarray  # [snapshots, all the runs' seeds]
     batch: float  # NaN if it changes, or is the full batch.
     factor: float
     variance_ratios: np.ndarray  # batch_variance / variance at each measured step.
@@ -49,29 +49,28 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
     statuses = [run.status for run in runs]
     status = next(each for each in ("diverged", "finished", "interrupted") if each in statuses)
     runs = [run for run in runs if status == "interrupted" or run.status != "interrupted"]
-    first, count = runs[0], min(len(run.checkpoints) for run in runs)
-    steps = np.array(sorted(set.intersection(*({*run.checkpoints[:count].tolist()} for run in runs))), dtype=int)
-    gaps = np.hstack([run.per_seed("suboptimality")[np.searchsorted(run.checkpoints, steps)] for run in runs])
+    first, count = runs[0], min(len(run.snapshots) for run in runs)
+    steps = np.array(sorted(set.intersection(*({*run.snapshots[:count].tolist()} for run in runs))), dtype=int)
+    gaps = np.hstack([run.per_seed("suboptimality")[np.searchsorted(run.snapshots, steps)] for run in runs])
     lr, batch = (first.steps[name].dropna().to_numpy() for name in ("lr", "batch"))
-    fixed = first.config["batch"] != "full" and np.ptp(batch) == 0
+    fixed = first.info.config.batch != "full" and np.ptp(batch) == 0
     ratios = np.concatenate([(run.steps["batch_variance"] / run.steps["variance"]).to_numpy() for run in runs])
-    at_floor = np.ptp(lr) == 0 and all(
-        run.summary.get("facts", {}).get("phase", {}).get("value") == "floor" for run in runs
-    )
-    independent = first.config["sampling"] != "shuffle" and first.config["optimizer"]["name"] != "svrg"
+    endings = [run.info.facts.get("phase", Fact(None, "")) for run in runs]
+    at_floor = np.ptp(lr) == 0 and all(ending.value == "floor" for ending in endings)
+    independent = first.info.config.sampling != "shuffle" and first.info.config.rule != "svrg"
     return Pool(
         values,
-        flatten(first.config),
-        first.summary["formula"].partition(" at τ")[0],
+        first.info.config.flat(),
+        first.info.formula.partition(" at τ")[0],
         status,
         steps,
         first.steps["samples"].to_numpy()[steps],
         np.maximum(gaps, first.smallest_gap),
         batch[0] if fixed else np.nan,
-        Sampler(first.summary["data"]["n"], first.config["sampling"]).factor(batch[0]),
+        first.factor(batch[0]),
         ratios[np.isfinite(ratios) & fixed & independent & (status != "diverged")],
         gaps[steps >= 0.75 * steps[-1]].mean(0) / lr[0] if at_floor else np.empty(0),
-        first.summary.get("facts", {}).get("phase", {}).get("noise_share") or np.nan,
+        endings[0].noise_share or np.nan,
     )
 
 
@@ -79,7 +78,7 @@ def pools(sweep: Sweep) -> list[Pool]:
     keys = [key for key in sweep.swept if key != "seed"]
     members = defaultdict(list)
     for name, run in sweep.runs.items():
-        config, typed = flatten(run.config), sweep.choices.get(name, {})
+        config, typed = run.info.config.flat(), sweep.choices.get(name, {})
         members[tuple(as_number(typed.get(key, config.get(key))) for key in keys)].append(run)
     needed = "suboptimality", "variance", "batch_variance", "lr", "batch"
     return [

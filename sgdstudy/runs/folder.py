@@ -16,20 +16,23 @@ from pyarrow import ArrowException
 
 from sgdstudy.errors import InputError
 from sgdstudy.runs.disk import as_json, replace_in_order
-from sgdstudy.runs.run import FORMAT_VERSION, Run
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import FORMAT_VERSION, Summary
 
 SUMMARY, CHECKPOINT, TENSORBOARD = "summary.json", "checkpoint.pt", "tensorboard"
 TABLES = ("steps.parquet", "seeds.parquet")
 
 
 def save(run: Run, folder: Path, checkpoint: dict[str, Any] | None = None) -> None:
+    """Save a run that is marked as interrupted."""
     contents: list[tuple[Path, bytes | str]] = []
-    if not run.steps.empty:
-        contents.append((folder / SUMMARY, as_json(run.summary | {"status": "interrupted"})))
+    if not run.steps.empty:  # The summary of a finished run must not stand beside longer tables.
+        contents.append((folder / SUMMARY, as_json(run.summary)))
     for name, table in (("steps", run.steps), ("seeds", run.seeds)):
         content = table.to_parquet(index=False, use_dictionary=False, write_page_checksum=True)
         contents.append((folder / f"{name}.parquet", content))
-    contents.append((folder / SUMMARY, as_json(run.summary)))
+    if run.steps.empty:
+        contents.append((folder / SUMMARY, as_json(run.summary)))
     if checkpoint is not None:
         import torch  # Reading results does not wait for it.
 
@@ -39,17 +42,16 @@ def save(run: Run, folder: Path, checkpoint: dict[str, Any] | None = None) -> No
     replace_in_order(contents)
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_summary(folder: Path) -> Summary:
     try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-        version = int(summary["format_version"])
+        stored = json.loads((folder / SUMMARY).read_bytes())
+        if (version := int(stored["format_version"])) <= FORMAT_VERSION:
+            return Summary.from_json(stored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / SUMMARY} cannot be read ({error}). Give the folder of a run.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. Upgrade it."
-        )
-    return summary
+    raise InputError(
+        f"{folder} has format version {version}, and this sgdstudy reads up to {FORMAT_VERSION}. Upgrade it."
+    )
 
 
 def read_table(folder: Path, name: str, columns: list[str] | None = None) -> pd.DataFrame:

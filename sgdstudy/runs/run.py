@@ -8,43 +8,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-FORMAT_VERSION = 1
-MAX_POINTS = 10_000  # Loggers get every step of a run up to this long.
-
-# Every metric, under its group in TensorBoard.
-GROUPS = {
-    "schedule": ("lr", "batch"),
-    "objective": (
-        "batch_loss",
-        "loss",
-        "suboptimality_estimate",
-        "suboptimality",
-        "averaged_suboptimality",
-        "distance_sq",
-    ),
-    "gradient": ("batch_grad_norm_sq", "grad_norm_sq"),
-    "variance": ("variance_estimate", "variance", "batch_variance", "batch_variance_theory", "noise_scale"),
-    "heldout": ("heldout_loss", "heldout_accuracy"),
-}
-METRICS = tuple(name for names in GROUPS.values() for name in names)
-PER_SEED = tuple(name for name in METRICS if name not in ("lr", "batch", "noise_scale"))
-# For each seed, sums over k < τ: the metric, and the power of η_k that weights it.
-RUNNING_SUMS = {
-    "sum_suboptimality": ("suboptimality", 0),
-    "sum_lr_suboptimality": ("suboptimality", 1),
-    "sum_lr_grad_norm_sq": ("grad_norm_sq", 1),
-    "sum_lr2_grad_norm_sq": ("grad_norm_sq", 2),
-}
+from sgdstudy.metrics import PER_SEED
+from sgdstudy.runs.summary import Summary
 
 
 @dataclass
 class Run:
-    """`steps` has a row for each step, and `seeds` one for each checkpoint and replica."""
+    """`steps` has a row for each step, and `seeds` one for each snapshot and replica."""
 
     steps: pd.DataFrame = field(repr=False)
     seeds: pd.DataFrame = field(repr=False)
-    summary: dict[str, Any] = field(repr=False)
+    info: Summary = field(repr=False)
     folder: Path | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """`info` as summary.json has it."""
+        return self.info.as_json()
 
     @property
     def config(self) -> dict[str, Any]:
@@ -56,7 +36,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        return self.summary["status"]
+        return self.info.status
 
     @property
     def smallest_gap(self) -> float:
@@ -64,28 +44,30 @@ class Run:
 
         A squared residual r² is off by about ulp(y)·r, and never gets far below ulp(y)².
         """
-        ulp, least = float(np.finfo(self.config["dtype"]).eps), abs(self.constants["f_star"])
-        start = max(abs(self.constants["initial_loss"] or 0.0), least)
-        size = start if self.config["problem"]["name"] == "logistic" else math.sqrt(start * least)
-        return max(self.constants["f_star_error"] or 0.0, 32 * ulp * size, (2048 * ulp) ** 2 * start)
+        constants, problem = self.info.constants, self.info.problem
+        ulp, least = float(np.finfo(self.info.config.dtype).eps), abs(constants.f_star)
+        start = max(abs(constants.initial_loss or 0.0), least)
+        size = start if problem.convex and not problem.quadratic else math.sqrt(start * least)
+        return max(constants.f_star_error or 0.0, 32 * ulp * size, (2048 * ulp) ** 2 * start)
 
     def smallest(self, metric: str) -> float:
         """`smallest_gap` in the units of `metric`."""
-        L, mu = self.constants["L"] or 1.0, self.constants["mu"]
+        L, mu = self.info.constants.L or 1.0, self.info.constants.mu
         return self.smallest_gap * {"grad_norm_sq": mu or L, "distance_sq": 1 / L}.get(metric, 1.0)
 
-    @property
-    def departure(self) -> str | None:
-        """What makes this run other than plain SGD, θ ← θ − ηg."""
-        return departure(self.config["optimizer"]["name"], self.config.get("trainer", {}))
+    def factor(self, batch: Any) -> Any:
+        """φ for this run's sampling."""
+        from sgdstudy.sampling import Sampler  # Reading results does not wait for PyTorch.
+
+        return Sampler(self.info.data.n, self.info.config.sampling).factor(batch)
 
     @property
-    def checkpoints(self) -> np.ndarray:
-        return self.seeds["step"].to_numpy()[:: self.config["seeds"]]
+    def snapshots(self) -> np.ndarray:
+        return self.seeds["step"].to_numpy()[:: self.info.config.seeds]
 
     def per_seed(self, name: str) -> np.ndarray:
-        """A column of `seeds` as [checkpoints, replicas]."""
-        return self.seeds[name].to_numpy().reshape(-1, self.config["seeds"])
+        """A column of `seeds` as [snapshots, replicas]."""
+        return self.seeds[name].to_numpy().reshape(-1, self.info.config.seeds)
 
     def final(self, name: str) -> tuple[float, float]:
         """The last measured value of a metric and its standard error, or NaNs."""
@@ -94,20 +76,3 @@ class Run:
             return np.nan, np.nan
         error = self.steps[f"{name}_sem"].iat[known[-1]] if name in PER_SEED else np.nan
         return float(self.steps[name].iat[known[-1]]), float(error)
-
-
-def departure(optimizer: str, trainer: dict[str, Any]) -> str | None:
-    if optimizer != "sgd":
-        return optimizer
-    return "clipping" if trainer.get("gradient_clip_val") else "another precision" if "precision" in trainer else None
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys, as the command line spells them: `schedule`, `schedule.lr`."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix[:-1] if key == "name" and prefix else prefix + key] = value
-    return flat

@@ -15,21 +15,13 @@ from typing import Any
 import pandas as pd
 
 from sgdstudy.errors import InputError
+from sgdstudy.metrics import FINALS, PER_SEED
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.disk import write_json
 from sgdstudy.runs.ownership import ERROR, MANIFEST, write_views
-from sgdstudy.runs.run import FORMAT_VERSION, PER_SEED, Run, flatten
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import FORMAT_VERSION
 
-FINALS = (
-    "loss",
-    "suboptimality",
-    "averaged_suboptimality",
-    "grad_norm_sq",
-    "distance_sq",
-    "variance",
-    "heldout_loss",
-    "heldout_accuracy",
-)
 # What a spreadsheet would take for a formula, a number or a date.
 NOT_TEXT = re.compile(r"\s*[=+\-@]|[\t\r]|[\d.][\d\s.,:/eE%+-]*$")
 
@@ -42,7 +34,7 @@ class StoredRun(Run):
     folder: Path
 
     def __init__(self, folder: Path) -> None:
-        self.summary, self.folder = files.read_summary(folder), folder
+        self.info, self.folder = files.read_summary(folder), folder
 
     @cached_property
     def steps(self) -> pd.DataFrame:  # type: ignore[override]
@@ -58,7 +50,7 @@ class StoredRun(Run):
         columns = ["step", "samples", *metrics, *(f"{name}_sem" for name in per_seed)]
         steps = files.read_table(self.folder, "steps", list(dict.fromkeys(columns)))
         seeds = files.read_table(self.folder, "seeds", ["step", "replica", *per_seed])
-        return Run(steps, seeds, self.summary, self.folder)
+        return Run(steps, seeds, self.info, self.folder)
 
 
 @dataclass
@@ -83,7 +75,7 @@ class Sweep:
             run = StoredRun(folder) if (folder / files.SUMMARY).exists() else None
             # A finished run stays a result when a later command on its folder fails.
             if run and not (name in self.failures and run.status == "interrupted"):
-                row |= flatten(run.config) | outcome(run.only(*FINALS))
+                row |= run.info.config.flat() | outcome(run.only(*FINALS))
                 row.pop("measure.steps", None)
                 if "last_step" in row:
                     self.runs[name] = run
@@ -110,10 +102,10 @@ def outcome(run: Run) -> dict[str, Any]:
     """The status, the last values and the verdicts. A diverged run has no final values."""
     if run.steps.empty:
         return {}
-    row = {"status": run.status, "last_step": len(run.steps) - 1, "seconds": run.summary["timing"]["seconds"]}
+    row = {"status": run.status, "last_step": len(run.steps) - 1, "seconds": run.info.seconds}
     for name in FINALS if run.status == "finished" else ():
         row[name], row[f"{name}_sem"] = run.final(name)
-    return row | {f"verdict.{claim['id']}": claim["verdict"] for claim in run.summary["claims"]}
+    return row | {f"verdict.{claim.id}": claim.verdict for claim in run.info.claims}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -150,7 +142,7 @@ def load_sweep(folder: Path) -> Sweep:
     sweep = Sweep(folder, swept, manifest["command"], choices)
     rows = [sweep.add(name) for name in dict.fromkeys([*choices, *found])]
     if not choices:
-        sweep.swept = differing([flatten(run.config) for run in sweep.runs.values()])
+        sweep.swept = differing([run.info.config.flat() for run in sweep.runs.values()])
 
     # Whole numbers stay whole beside an empty cell, and columns that no run has are left out.
     keys = dict.fromkeys(["run", "status", *sweep.swept, *(key for row in rows for key in row)])

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Problem
 from sgdstudy.problems.base import norm_sq
 from sgdstudy.readings import spread, step_taken
-from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 ESTIMATES = ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate")
-AT_CHECKPOINTS = ("averaged_suboptimality", "heldout_loss", "heldout_accuracy")
 
 
 class Piece(NamedTuple):
@@ -34,7 +33,7 @@ class Chunk(NamedTuple):
     estimates: Tensor  # [ESTIMATES, updates, replicas], with mean ‖g_j − g‖² in place of V̂
     iterates: Tensor  # θ_τ at the measured steps, [steps, replicas, parameters]
     directions: Tensor  # g_τ at the same steps
-    totals: Tensor  # θ_0 + … + θ_{τ−1} at the checkpoints
+    totals: Tensor  # θ_0 + … + θ_{τ−1} at the snapshots
 
 
 def with_spread(statistics: Tensor) -> Tensor:
@@ -100,7 +99,7 @@ class Stepper:
             return
         yield self.exact(chunk.iterates.flatten(0, 1), chunk.directions.flatten(0, 1))
         steps = self.plan.kept(MEASURED, start, stop)
-        chosen = np.flatnonzero(self.plan.keep[steps] == CHECKPOINT).tolist()
+        chosen = np.flatnonzero(self.plan.keep[steps] == SNAPSHOT).tolist()
         if chosen and self.problem.convex:
             pairs = zip(chosen, chunk.totals, strict=True)
             means = torch.cat([(total + chunk.iterates[i]) / int(steps[i] + 1) for i, total in pairs])

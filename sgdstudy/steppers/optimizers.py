@@ -21,6 +21,11 @@ from sgdstudy.schedules import AUTO, Scales
 class Optimizer:
     """The settings of a rule. `attach` returns a copy that holds the state of one θ."""
 
+    @property
+    def plain(self) -> bool:
+        """Whether this is θ ← θ − ηg and nothing else, which the kernels and the bounds are for."""
+        return type(self) is SGD
+
     def attach(self, problem: Problem, theta: Tensor) -> Self:
         attached = copy.copy(self)
         attached.hold(problem, theta)
@@ -43,7 +48,10 @@ class Optimizer:
         return self, scales
 
     def settings(self) -> dict[str, Any]:
-        return {"name": type(self).__name__.lower()} | {f.name: getattr(self, f.name) for f in fields(self)}
+        name = type(self).__name__.lower()
+        if NAMED.get(name, type(self)) is not type(self):  # A user's own SGD must not pass for ours.
+            name = f"{type(self).__module__}.{name}"
+        return {"name": name} | {f.name: getattr(self, f.name) for f in fields(self)}
 
     def samples(self, batch: np.ndarray, n: int) -> np.ndarray:
         """The per-sample gradients that each update evaluates."""

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgdstudy.plan import SNAPSHOT, Plan
 from sgdstudy.problems import Problem
 from sgdstudy.problems.base import norm_sq
 from sgdstudy.steppers.base import Chunk, Stepper, with_spread
-from sgdstudy.steppers.graphs import Replay
-from sgdstudy.steppers.optimizers import SGD, Optimizer
-from sgdstudy.steppers.plan import CHECKPOINT, Plan
+from sgdstudy.steppers.cuda.graphs import StepGraph
+from sgdstudy.steppers.optimizers import Optimizer
 
 
 class TorchStepper(Stepper):
@@ -18,8 +18,8 @@ class TorchStepper(Stepper):
         super().__init__(problem, plan, replicas)
         self.optimizer = optimizer.attach(problem, self.theta)
         self.lr = torch.tensor(plan.lr, dtype=problem.dtype).to(problem.device)
-        self.replays = problem.device.type == "cuda" and problem.capturable and type(optimizer) is SGD
-        self.replay: Replay | None = None
+        self.replays = problem.device.type == "cuda" and problem.capturable and optimizer.plain
+        self.replay: StepGraph | None = None
 
     def update(self, rows: Tensor, lr: Any, step: int = 0) -> tuple[Tensor, Tensor]:
         """One update of every replica. Returns its direction and estimates."""
@@ -30,12 +30,12 @@ class TorchStepper(Stepper):
         self.optimizer.update(direction, rows, lr)
         return direction, estimates
 
-    def replayer(self, rows: Tensor, lr: Tensor) -> Replay:
+    def replayer(self, rows: Tensor, lr: Tensor) -> StepGraph:
         """A graph holds one batch size, so a new stage of `staged_batch` gets a new one."""
         if self.replay is None or self.replay.rows.shape[1:] != rows.shape[1:]:
             self.replay = None  # Frees the old graph's memory first.
             capacity = min(self.longest_chunk(rows.shape[2]), self.plan.steps)
-            self.replay = Replay(self.update, [self.theta, self.total], rows[0], lr[0], capacity)
+            self.replay = StepGraph(self.update, [self.theta, self.total], rows[0], lr[0], capacity)
         self.replay.load(rows, lr)
         return self.replay
 
@@ -43,14 +43,14 @@ class TorchStepper(Stepper):
         rows, keep = self.plan.rows(self.keys, start, stop), self.plan.keep[start:stop].tolist()
         replay = self.replayer(rows, self.lr[start:stop]) if self.replays else None
         iterates, directions = self.theta.new_empty((2, len(keep) - keep.count(0), *self.theta.shape))
-        totals = self.total.new_empty((keep.count(CHECKPOINT), *self.total.shape))
-        estimates, measured, checkpoints = [], 0, 0
+        totals = self.total.new_empty((keep.count(SNAPSHOT), *self.total.shape))
+        estimates, measured, snapshots = [], 0, 0
         for t, lr in enumerate(self.plan.lr[start:stop].tolist()):
             if keep[t]:
                 iterates[measured] = self.theta
-            if keep[t] == CHECKPOINT:
-                totals[checkpoints] = self.total
-                checkpoints += 1
+            if keep[t] == SNAPSHOT:
+                totals[snapshots] = self.total
+                snapshots += 1
             if replay:
                 direction = replay.step()
             else:

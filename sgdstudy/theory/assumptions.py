@@ -42,22 +42,29 @@ def power_between(label: str, low: float, high: float) -> Assumption:
 
 
 PLAIN_SGD = Assumption(
-    "plain SGD", lambda e: not e.run.departure, lambda e: f"It is about plain SGD, and the run uses {e.run.departure}."
+    "plain SGD",
+    lambda e: not e.config.departure,
+    lambda e: f"It is about plain SGD, and the run uses {e.config.departure}.",
 )
 INDEPENDENT = Assumption(
     "independent batches",
-    lambda e: e.config["sampling"] != "shuffle" or e.deterministic,
+    lambda e: e.config.sampling != "shuffle" or e.deterministic,
     "Shuffling makes a batch depend on the earlier ones of its epoch.",
 )
 MOVES = Assumption("some η > 0", lambda e: e.eta.max() > 0 and len(e.t), "The run has no update to check.")
 LOWER_BOUND = Assumption(
     "F ≥ f_star", lambda e: e.convex or not e.below_f_star, "F fell below problem.f_star, so the gaps bound nothing."
 )
-ALWAYS = (PLAIN_SGD, INDEPENDENT, MOVES)
+MEASURED = Assumption(
+    "all three meters",
+    lambda e: not e.config.meters_left_out,
+    lambda e: f"It needs the meter {' and '.join(e.config.meters_left_out)}.",
+)
+ALWAYS = (MEASURED, PLAIN_SGD, INDEPENDENT, MOVES)
 
 SMOOTH = Assumption(
     "F is L-smooth",
-    lambda e: e.run.summary["problem"]["smooth"] and e.L > 0,
+    lambda e: e.run.info.problem.smooth and e.L > 0,
     "The network or its loss is not known to be smooth, as with ReLU or max pooling.",
 )
 CONVEX = Assumption("each f_i is convex", lambda e: e.convex, "The problem is not convex.")

@@ -16,7 +16,7 @@ from sgdstudy.theory.evidence import Evidence, iterate
 
 @dataclass(frozen=True)
 class Quantity:
-    """`per_seed` gives it for each seed at the checkpoints. `metric` names it, if the tables hold it.
+    """`per_seed` gives it for each seed at the snapshots. `metric` names it, if the tables hold it.
 
     `noise` bounds the variance that the batches add to one seed's value, and `units` names a metric like it.
     """
@@ -92,8 +92,8 @@ def gradient_bound(e: Evidence) -> np.ndarray:
 
 
 def contraction(e: Evidence) -> np.ndarray:
-    L_b, noise = e.L + e.phi * (e.L_max - e.L), e.phi * e.run.constants["variance_at_optimum"]
-    return iterate(e.d_0, 1 - 2 * e.mu * e.eta * (1 - e.eta * L_b), 2 * e.eta**2 * noise)[e.t]
+    L_b = e.constants.expected_smoothness(e.phi)
+    return iterate(e.d_0, 1 - 2 * e.mu * e.eta * (1 - e.eta * L_b), 2 * e.eta**2 * e.noise_at)[e.t]
 
 
 def slow_harmonic(e: Evidence) -> np.ndarray:
@@ -105,8 +105,7 @@ def slow_harmonic(e: Evidence) -> np.ndarray:
 
 def staged(e: Evidence) -> np.ndarray:
     """Φ + (1 − μη)^k (d − Φ) within each stage, which has fallen to 2Φ when an automatic stage ends."""
-    noise = e.phi * e.run.constants["variance_at_optimum"]
-    return iterate(e.d_0, 1 - e.mu * e.eta, 2 * e.eta**2 * noise)[e.t]
+    return iterate(e.d_0, 1 - e.mu * e.eta, 2 * e.eta**2 * e.noise_at)[e.t]
 
 
 def switch(e: Evidence) -> int:
@@ -114,7 +113,7 @@ def switch(e: Evidence) -> int:
 
 
 def follows_switch(e: Evidence) -> bool:
-    if e.config["schedule"]["name"] != "custom" or switch(e) >= e.T:
+    if switch(e) >= e.T or not np.isclose(e.c, 1 / (2 * e.L_b)):
         return False
     k = np.arange(len(e.eta))
     return np.allclose(e.eta, np.where(k <= switch(e), 1 / (2 * e.L_b), (2 * k + 1) / (e.mu * (k + 1.0) ** 2)))
@@ -132,9 +131,7 @@ def polynomial(e: Evidence) -> np.ndarray:
 
 SMOOTH_G, SC_G = (a.SMOOTH, a.LOWER_BOUND, a.G), (*a.STRONGLY, a.G)
 ONE_OVER_L = step_at_most("1/L", lambda e: 1 / e.L)
-IN_STAGES = Assumption(
-    "stages", lambda e: e.config["schedule"]["name"].startswith("staged"), "The schedule has no stages."
-)
+IN_STAGES = Assumption("stages", lambda e: e.in_stages, "The schedule has no stages.")
 FULL_BATCH = Assumption("gradient descent", lambda e: e.deterministic, "The batches are noisy.")
 SWITCHES = Assumption("Gower's switching steps", follows_switch, "The schedule is not Gower's switching one.")
 

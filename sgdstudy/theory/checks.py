@@ -7,35 +7,30 @@ from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption
 from sgdstudy.theory.claims import FEW_SEEDS, TESTED_STEPS, Claim, Comparison, check_bounds, opened
 from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import (
-    CONSISTENT,
-    EQUALITY_ERRORS,
-    INCONCLUSIVE,
-    VIOLATED,
-    equality_margin,
-    log_spaced,
-    standard_error,
-)
+from sgdstudy.theory.statistics import EQUALITY_ERRORS, equality_margin, log_spaced, standard_error
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED
 
 STEP_TOLERANCE = 0.01
 NOISY = Assumption("noisy batches", lambda e: not e.deterministic, "A full batch has no noise.")
 EXACT = Assumption(
     "ridge",
     lambda e: "expected_suboptimality" in e.run.steps,
-    lambda e: e.run.summary.get("exact_curve_skipped", "Exact moments are known for ridge only."),
+    lambda e: e.run.info.exact_curve_skipped or "Exact moments are known for ridge only.",
 )
 
 
 def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.ndarray) -> Claim:
     """Given θ_τ each step's ratio has mean 1, so the steps are uncorrelated and can be pooled."""
+    if claim.reason:
+        return claim
     measured = e.column(metric)
     at = np.flatnonzero(
         np.isfinite(measured)
-        & (predicted > (1e-12 if e.config["dtype"] == "float64" else 1e-5) * e.column("grad_norm_sq"))
+        & (predicted > (1e-12 if e.config.dtype == "float64" else 1e-5) * e.column("grad_norm_sq"))
         & (predicted > 1e-20 * e.G2)
     )
-    if claim.reason or len(at) < 2:
-        return claim if claim.reason else claim.decide(INCONCLUSIVE, "Too few steps were measured exactly.")
+    if len(at) < 2:
+        return claim.decide(INCONCLUSIVE, "Too few steps were measured exactly.")
     ratios, shown = measured[at] / predicted[at], np.intersect1d(at, e.t)
     claim.ratio, error = float(ratios.mean()), float(standard_error(ratios))
     claim.comparison = Comparison(
@@ -46,7 +41,7 @@ def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.n
     if abs(claim.ratio - 1) <= margin:
         return claim.decide(CONSISTENT if margin < 1 else INCONCLUSIVE, found)
     # One row may carry all of V. A batch's ratio then has a variance of up to 6 + n/b.
-    worst_error = np.sqrt(np.sum(6 + e.n / e.batch[at]) / e.config["seeds"]) / len(at)
+    worst_error = np.sqrt(np.sum(6 + e.n / e.batch[at]) / e.config.seeds) / len(at)
     if abs(claim.ratio - 1) <= EQUALITY_ERRORS * worst_error:
         return claim.decide(INCONCLUSIVE, f"{found} Rare rows could explain that: use more seeds or steps.")
     return claim.decide(VIOLATED, found)
@@ -83,7 +78,7 @@ def exact_moments(e: Evidence) -> Claim:
     samples, expected = e.seeds("suboptimality"), e.column("expected_suboptimality")[e.t]
     mean, error = samples.mean(1), np.zeros(len(e.t)) if e.deterministic else standard_error(samples)
     claim.comparison = Comparison("suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation")
-    rounding = 1e-6 if e.config["dtype"] == "float64" else 1e-2
+    rounding = 1e-6 if e.config.dtype == "float64" else 1e-2
     visible = expected > max(1e4 * e.run.smallest_gap, rounding**4 * e.eps_0)
     if not len(at := np.flatnonzero(visible & np.isfinite(expected + error))):
         return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds, or a gap above rounding.")
@@ -91,11 +86,11 @@ def exact_moments(e: Evidence) -> Claim:
     mean, expected, ratio = mean[at], expected[at], mean[at] / expected[at]
     claim.ratio = float(np.median(ratio))
     # A mean that is low by chance has a low scatter too, so its error is scaled up to the expected level.
-    scatter = equality_margin(e.config["seeds"]) * error[at] / np.minimum(mean, expected)
+    scatter = equality_margin(e.config.seeds) * error[at] / np.minimum(mean, expected)
     off = abs(ratio - 1) - rounding - e.run.smallest_gap / expected
     if (off <= scatter).all():
         return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
-    unseen = EQUALITY_ERRORS * np.sqrt(gap_variance(e, ratio < 1, at) / e.config["seeds"]) / expected
+    unseen = EQUALITY_ERRORS * np.sqrt(gap_variance(e, ratio < 1, at) / e.config.seeds) / expected
     worst = np.nanargmax(off / np.fmax(np.fmax(scatter, unseen), 1e-300))
     found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
     if not off[worst] > np.fmax(scatter, unseen)[worst]:
@@ -114,7 +109,7 @@ def gap_variance(e: Evidence, low: np.ndarray, at: np.ndarray) -> np.ndarray:
 
 def update(e: Evidence) -> Claim:
     claim = Claim("update", "the weights move by the logged step size: θ_{τ+1} = θ_τ − η_τ g_τ", [])
-    taken = {int(step): lr for step, lr in e.run.summary.get("lr_taken", {}).items() if int(step) < e.T}
+    taken = {int(step): lr for step, lr in e.run.info.lr_taken.items() if int(step) < e.T}
     if not taken:
         claim.reason = "No move could be compared with its step size: it was too small, or its rule is not known."
         return claim
@@ -126,25 +121,27 @@ def update(e: Evidence) -> Claim:
 
 
 def f_star(e: Evidence) -> Claim:
-    claim, constants = Claim("f-star", "F(θ) ≥ F* at every measured θ, within the error of F*", []), e.run.constants
+    claim, constants = Claim("f-star", "F(θ) ≥ F* at every measured θ, within the error of F*", []), e.constants
+    if reason := a.MEASURED.failure(e):
+        return claim.decide(NOT_APPLICABLE, reason)
     if e.below_f_star:
         way_out = "" if e.convex else " Lower problem.f_star."
         return claim.decide(
-            VIOLATED, f"F reaches {e.lowest:.10g}, and F* is given as {constants['f_star']:.10g}.{way_out}"
+            VIOLATED, f"F reaches {e.lowest:.10g}, and F* is given as {constants.f_star:.10g}.{way_out}"
         )
     # Ridge's F comes from F* and a closed form, so it is compared with a plain sum over the rows.
-    start, summed = e.column("loss")[0], constants["initial_loss"]
+    start, summed = e.column("loss")[0], constants.initial_loss
     allowed = e.rounding * abs(summed) + 4 * np.sqrt(abs(summed) * e.run.smallest_gap)
     if e.convex and abs(start - summed) > allowed:
         return claim.decide(VIOLATED, f"F* and the gap at θ_0 add up to {start:.10g}, and F(θ_0) is {summed:.10g}.")
-    return claim.decide(CONSISTENT, f"No measured value of F lies below F* = {constants['f_star']:.6g}.")
+    return claim.decide(CONSISTENT, f"No measured value of F lies below F* = {constants.f_star:.6g}.")
 
 
 def divergence(e: Evidence) -> Claim:
     claim = opened("divergence", "E‖θ_τ‖² stays bounded exactly when η < η_{crit}", (EXACT, a.CONSTANT), e)
     if claim.reason:
         return claim
-    critical, diverged = e.run.constants["critical_step"], e.run.status == "diverged"
+    critical, diverged = e.constants.critical_step or np.nan, e.run.status == "diverged"
     claim.ratio = e.c / critical
     ending = "diverged" if diverged else "stayed bounded"
     found = f"η is {claim.ratio:.3g} of η_crit = {critical:.4g}, and the run {ending}."

@@ -1,25 +1,18 @@
 """Check a run against every claim. A passed test means "not contradicted", so each has a ratio too."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from sgdstudy.runs.summary import Verdict
 from sgdstudy.theory import assumptions
 from sgdstudy.theory.assumptions import Assumption
 from sgdstudy.theory.bounds import BOUNDS, Bound
 from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import (
-    CONSISTENT,
-    INCONCLUSIVE,
-    NOT_APPLICABLE,
-    VIOLATED,
-    log_spaced,
-    one_sided_margin,
-    standard_error,
-)
-from sgdstudy.theory.steps import INEQUALITIES, Inequality
+from sgdstudy.theory.inequalities import INEQUALITIES, Inequality
+from sgdstudy.theory.statistics import log_spaced, one_sided_margin, standard_error
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, VIOLATED
 
 TESTED_STEPS = 20
 FEW_SEEDS = " But so few seeds can agree by chance: use 8 or more."
@@ -41,24 +34,14 @@ class Comparison:
 
 
 @dataclass
-class Claim:
-    id: str
-    statement: str
-    assumes: list[str]
-    verdict: str = NOT_APPLICABLE
-    reason: str = ""
-    ratio: float | None = None  # Of measurement to theory. For a bound, the largest over the tested steps.
-    numbers: dict[str, Any] = field(default_factory=dict)
+class Claim(Verdict):
+    """A verdict, with the curves behind it."""
+
     comparison: Comparison | None = None
 
     def decide(self, verdict: str, reason: str) -> "Claim":
         self.verdict, self.reason = verdict, reason
         return self
-
-    def record(self) -> dict[str, Any]:
-        """As summary.json holds it."""
-        names = ("id", "verdict", "reason", "ratio", "statement", "assumes")
-        return {name: getattr(self, name) for name in names} | self.numbers
 
 
 def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evidence) -> Claim:
@@ -117,7 +100,7 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain
     claim.numbers["final_ratio"] = float(mean[-1] / max(limit[-1], floor))
     if np.isnan(error).any():
         return claim.decide(INCONCLUSIVE, "One seed cannot test a claim about expectations. Use more.")
-    above = mean - one_sided_margin(e.config["seeds"], tests) * error > limit * (1 + rounding) + floor
+    above = mean - one_sided_margin(e.config.seeds, tests) * error > limit * (1 + rounding) + floor
     if not above.any():
         return claim.decide(
             CONSISTENT,

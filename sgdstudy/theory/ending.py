@@ -1,9 +1,8 @@
 """How a run ended, in one true sentence, and what would take it further."""
 
-from typing import Any
-
 import numpy as np
 
+from sgdstudy.runs.summary import Fact
 from sgdstudy.theory.evidence import Evidence
 from sgdstudy.theory.statistics import standard_error
 
@@ -13,17 +12,17 @@ FAR = 3.0  # Beyond this many times its noise floor, noise is not what holds a g
 
 def noise_floor(e: Evidence) -> float:
     """The gap that the last quarter's steps would sustain. On a quadratic, SGD levels off at ηE‖g‖²/4."""
-    late, optimizer = slice(int(0.75 * (len(e.eta) - 1)), len(e.eta)), e.config["optimizer"]
+    late, optimizer = slice(int(0.75 * (len(e.eta) - 1)), len(e.eta)), e.config.rule
     signal, noise = (e.column(name)[late] for name in ("grad_norm_sq", "batch_variance_theory"))
-    if optimizer["name"] == "svrg":
+    if optimizer == "svrg":
         second = np.nanmean(signal + e.column("batch_variance")[late])
     else:  # The exact value also counts rare rows that no batch drew.
         second = np.fmax(np.mean(e.column("batch_grad_norm_sq")[late]), np.fmax.reduce(signal + noise) / 2)
     eta = e.eta[late].mean()
-    if optimizer["name"] == "adam":  # Each weight's step is η over the size of its own gradient.
-        return float(eta * np.sqrt(e.run.summary["problem"]["parameters"] * second) / 4)
-    known = optimizer["name"] in ("sgd", "momentum", "svrg")
-    return float(eta * second / (4 * (1 - optimizer.get("momentum", 0)))) if known else np.nan
+    if optimizer == "adam":  # Each weight's step is η over the size of its own gradient.
+        return float(eta * np.sqrt(e.run.info.problem.parameters * second) / 4)
+    known = optimizer in ("sgd", "momentum", "svrg")
+    return float(eta * second / (4 * (1 - e.config.momentum))) if known else np.nan
 
 
 def stall_cause(e: Evidence, noise_share: float) -> str:
@@ -41,21 +40,21 @@ def stall_cause(e: Evidence, noise_share: float) -> str:
         return "The steps shrank too soon: use schedule=constant, or a slower decay."
     if not e.convex:
         return "Either the least loss lies well above problem.f_star, or the step is too small for so short a run."
-    if e.run.departure == "clipping":
+    if e.config.departure == "clipping":
         return "Clipping may be shortening the steps: raise trainer.gradient_clip_val."
-    if cured_by(1 / (2 * e.L_b)) and not e.run.departure:
+    if cured_by(1 / (2 * e.L_b)) and not e.config.departure:
         return f"The step is too small: raise schedule.lr towards {1 / (2 * e.L_b):.2g}."
     if e.L_b > 4 * e.L and (cured_by(1 / (2 * e.L)) or e.L_b > e.T * e.L):
         return f"A few long rows force a small step: raise batch towards {e.L_max / e.L:,.0f}, or rescale those rows."
     cause = "The problem is badly conditioned" + (f", with L/μ = {e.L / e.mu:.2g}" if e.mu else "")
-    if any(note.startswith("Centred and scaled") for note in e.run.summary["data"]["notes"]):
+    if any(note.startswith("Centred and scaled") for note in e.run.info.data.notes):
         return f"{cause}: raise problem.l2, or run many times more steps."
     return f"{cause}: give the columns one scale with data.standardize=true, or raise problem.l2 or steps."
 
 
 def trend(e: Evidence) -> tuple[float, float]:
     """The gap's fall from the second quarter of the run to the last, and its error, as shares of the gap."""
-    steps, gaps = e.run.checkpoints, e.run.per_seed("suboptimality")
+    steps, gaps = e.run.snapshots, e.run.per_seed("suboptimality")
     early, late = gaps[(steps >= 0.2 * e.T) & (steps < 0.55 * e.T)], gaps[steps >= 0.75 * e.T]
     if not len(early):
         return np.nan, np.nan
@@ -71,12 +70,12 @@ def later_fall(e: Evidence) -> tuple[float, float]:
     """The share by which the gap fell over the later half of the run, and its standard error."""
     gaps, by_seed = e.column("suboptimality")[e.measured], e.run.per_seed("suboptimality")
     middle = np.exp(np.interp(e.T / 2, e.measured, np.log(gaps)))
-    drops = by_seed[abs(e.run.checkpoints - e.T / 2).argmin()] - by_seed[-1]
+    drops = by_seed[abs(e.run.snapshots - e.T / 2).argmin()] - by_seed[-1]
     return float(1 - gaps[-1] / middle), float(standard_error(drops) / middle)
 
 
 def describe(e: Evidence, level: float, floor: float) -> tuple[str, str]:
-    start, f_star = e.eps_0, e.run.constants["f_star"]
+    start, f_star = e.eps_0, e.constants.f_star
     if e.below_f_star:
         way_out = "F* is wrong" if e.convex else "that is no lower bound. Lower problem.f_star"
         return "below_f_star", f"below f_star = {f_star:g}: F reached {e.lowest:.4g}, so {way_out}."
@@ -111,14 +110,10 @@ def describe(e: Evidence, level: float, floor: float) -> tuple[str, str]:
     return "floor", f"at its noise floor, a gap of about {level:.2g}. A smaller step or a larger batch lowers it."
 
 
-def phase(e: Evidence) -> dict[str, Any]:
+def phase(e: Evidence) -> Fact:
     if e.run.status == "diverged":
         if e.below_f_star and not e.convex and e.column("batch_loss")[: len(e.eta)][-1] < 0:
-            return {
-                "value": "below_f_star",
-                "text": f"below f_star: F falls without limit, and was stopped at step {e.T:,}.",
-            }
-        return {"value": "diverged", "text": f"diverged at step {e.T:,}: the step is too large."}
+            return Fact("below_f_star", f"below f_star: F falls without limit, and was stopped at step {e.T:,}.")
+        return Fact("diverged", f"diverged at step {e.T:,}: the step is too large.")
     level, floor = float(np.nanmean(e.column("suboptimality")[int(0.75 * e.T) :])), noise_floor(e)
-    value, text = describe(e, level, floor)
-    return {"value": value, "level": level, "noise_share": np.minimum(np.divide(floor, level), 1.0), "text": text}
+    return Fact(*describe(e, level, floor), level, float(np.minimum(np.divide(floor, level), 1.0)))

@@ -1,5 +1,6 @@
 """A run in the theory's symbols. See docs/theory.md for the notation."""
 
+from collections.abc import Callable
 from functools import cache, cached_property
 
 import numpy as np
@@ -7,7 +8,6 @@ from scipy.special import exprel
 
 from sgdstudy.compiled import compiled
 from sgdstudy.runs.run import Run
-from sgdstudy.sampling import Sampler
 
 
 @compiled
@@ -20,29 +20,31 @@ def iterate(start: float, keep: np.ndarray, add: np.ndarray) -> np.ndarray:
 
 
 class Evidence:
-    """`t` holds the checkpoints after 0. Per-seed quantities are [checkpoints, seeds] at those."""
+    """`t` holds the snapshots after 0. Per-seed quantities are [snapshots, seeds] at those."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.config, constants = run, run.config, run.constants
+        self.run, self.config, self.constants = run, run.info.config, run.info.constants
+        constants = self.constants
         self.column = cache(lambda name: run.steps[name].to_numpy())
         self.seeds = cache(lambda name: run.per_seed(name)[1:])
         self.T = len(run.steps) - 1
-        self.t = run.checkpoints[1:]
+        self.t = run.snapshots[1:]
         self.eta, self.batch = self.column("lr")[: max(self.T, 1)], self.column("batch")[: max(self.T, 1)]
-        self.n, self.convex = run.summary["data"]["n"], run.summary["problem"]["convex"]
-        self.phi = Sampler(self.n, self.config["sampling"]).factor(self.batch)
-        self.L = max([constants["L"], *run.summary.get("curvature", {}).values()])
-        self.L_max, self.mu = constants["L_max"] or self.L, constants["mu"] or 0.0
+        self.n, self.convex = run.info.data.n, run.info.problem.convex
+        self.phi = run.factor(self.batch)
+        self.L = max([constants.L, *run.info.curvature.values()])
+        self.L_max, self.mu = constants.L_max or self.L, constants.mu or 0.0
         if 0 < self.mu < 1e-4 * self.L:  # The least eigenvalue is known only to the rounding of the largest.
-            self.mu = max(self.config["problem"]["l2"], self.mu - 1e-15 * self.L)
-        self.eps_0, self.d_0 = self.column("suboptimality")[0], constants["initial_distance_sq"]
+            self.mu = max(self.config.l2, self.mu - 1e-15 * self.L)
+        self.eps_0, self.d_0 = self.column("suboptimality")[0], constants.initial_distance_sq
         # A batch that grows only lowers these two, so their first values serve the whole run.
-        self.L_b = self.L + self.phi.max() * (self.L_max - self.L)
-        self.noise = self.phi.max() * (constants["variance_at_optimum"] or 0.0)  # σ_b²
+        self.L_b = max(self.L, constants.expected_smoothness(self.phi.max()))
+        self.noise_at = self.phi * (constants.variance_at_optimum or 0.0)  # σ_b², at each step
+        self.noise = self.noise_at.max()
         self.deterministic = not self.phi.any() or self.n == 1
-        self.rounding = 1e-9 if self.config["dtype"] == "float64" else 1e-4
+        self.rounding = 1e-9 if self.config.dtype == "float64" else 1e-4
         self.noises: dict[tuple[str, float, int], np.ndarray] = {}
-        self.enough_seeds = self.deterministic or self.config["seeds"] >= 8
+        self.enough_seeds = self.deterministic or self.config.seeds >= 8
 
     def up_to_t(self, values: np.ndarray) -> np.ndarray:
         """Σ over k < t."""
@@ -86,7 +88,7 @@ class Evidence:
 
     @property
     def below_f_star(self) -> bool:
-        return bool(self.lowest < self.run.constants["f_star"] - 4 * self.run.smallest_gap)
+        return bool(self.lowest < self.constants.f_star - 4 * self.run.smallest_gap)
 
     def largest(self, exact: np.ndarray, estimate: np.ndarray) -> float:
         """The peak over the updates of a seed mean: exact where measured, and else from the batches."""
@@ -111,22 +113,32 @@ class Evidence:
         """D² = max_k E‖θ_k − θ*‖², over the measured steps."""
         return float(np.fmax.reduce(self.column("distance_sq")))
 
+    def follows(self, shape: Callable[[np.ndarray], np.ndarray]) -> bool:
+        """Whether η_τ = η_0·shape(τ). A few steps are tried first, since most shapes do not fit."""
+        every = np.arange(len(self.eta))
+        return all(np.allclose(self.eta[at], self.c * shape(at), rtol=1e-9, atol=0) for at in (every[:8], every))
+
     @cached_property
     def power(self) -> float | None:
         """p, if η = c/(τ+1)^p."""
-        schedule = self.config["schedule"]
         if np.ptp(self.eta) == 0:
             return 0.0
-        known = {"sqrt": 0.5, "poly": schedule.get("power"), "inverse": 1.0 if self.gamma == 1 else None}
-        return known.get(schedule["name"])
+        p = round(float(np.log2(self.eta[0] / self.eta[1])), 12) if 0 < self.eta[1] < self.eta[0] else None
+        return p if p and self.follows(lambda step: (step + 1.0) ** -p) else None
 
-    @property
+    @cached_property
     def gamma(self) -> float | None:
         """γ, if η = β/(γ + τ)."""
-        schedule = self.config["schedule"]
-        if schedule["name"] == "poly" and schedule["power"] == 1:
-            return 1.0
-        return schedule["offset"] if schedule["name"] == "inverse" else None
+        if not 0 < self.eta[-1] < self.eta[0]:
+            return None
+        gamma = float((len(self.eta) - 1) / (self.eta[0] / self.eta[-1] - 1))
+        return gamma if self.follows(lambda step: gamma / (gamma + step)) else None
+
+    @cached_property
+    def in_stages(self) -> bool:
+        """Whether the run changes only by halving its step, or by raising its batch."""
+        halves = self.eta[1:] == self.eta[:-1] / 2
+        return bool((halves | (np.diff(self.eta) == 0)).all() and (halves.any() or np.ptp(self.batch)))
 
     @property
     def c(self) -> float:

@@ -24,7 +24,7 @@ def cost(problem: Linear, steps: int) -> float:
     return packed**2 * (problem.n / 20 + packed / 20 + steps / 3) + problem.n * packed * 10 + 50 * steps
 
 
-class Moments:
+class ExactMoments:
     def __init__(self, problem: Linear) -> None:
         assert problem.quadratic is not None
         basis, self.h = problem.quadratic.basis, problem.quadratic.h
@@ -69,9 +69,9 @@ class Moments:
         return float(self.h @ M[self.diagonal] / 2)
 
 
-def moments(problem: Linear) -> Moments:
+def moments(problem: Linear) -> ExactMoments:
     if "moments" not in problem.prepared:
-        problem.prepared["moments"] = Moments(problem)
+        problem.prepared["moments"] = ExactMoments(problem)
     return problem.prepared["moments"]
 
 

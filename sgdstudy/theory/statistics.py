@@ -6,12 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-CONSISTENT, VIOLATED, INCONCLUSIVE, NOT_APPLICABLE = VERDICTS = (
-    "consistent",
-    "violated",
-    "inconclusive",
-    "not_applicable",
-)
 ALPHA = 0.01  # The chance that any one-sided test of a correct run fails.
 EQUALITY_ERRORS = 5  # Squared errors are skewed, so a test of equality allows this many standard errors.
 RESAMPLES = 1000
@@ -77,8 +71,3 @@ def fit_slope(x: np.ndarray, samples: np.ndarray) -> Slope:
     with np.errstate(all="ignore"):
         low, high = np.percentile(log_slope(x, (samples @ resampled(seeds).T)), [2.5, 97.5])
     return Slope(value, float(low), float(high))
-
-
-def overall(verdicts: list[str]) -> str:
-    """The verdict of a whole from those of its parts."""
-    return next((each for each in (VIOLATED, INCONCLUSIVE, CONSISTENT) if each in verdicts), NOT_APPLICABLE)

@@ -1,49 +1,66 @@
 """The Lightning module for many seeds: one Lightning batch is a block of SGD steps."""
 
+import math
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sgdstudy.steppers.optimizers import SGD
-from sgdstudy.steppers.team import regrouped, split
+from sgdstudy.steppers.groups import ReplicaGroups, regrouped, split
+from sgdstudy.training import sizing
+from sgdstudy.training.module import StudyModule
 from sgdstudy.training.study import Study
 
 
-class BlockModule(LightningModule):
+def choose_groups(study: Study) -> list[range]:
+    """The replicas of each stepper."""
+    if study.device.type == "cuda":
+        each = sizing.replica_bytes(study.problem, int(study.plan.batch.max()), kernel=False)
+        free = torch.cuda.mem_get_info(study.device)[0]
+        return split(study.replicas, math.ceil(study.replicas * each / (free / 2)))
+    # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
+    return split(study.replicas, torch.get_num_threads() if study.kernel else 1)
+
+
+class BlockModule(StudyModule):
     """Holds every seed's parameters. `training_step` returns {"block": (end of the rows, `Readings`)}."""
 
-    supplies_readings = True
-
     def __init__(self, study: Study, checkpoint: dict[str, Any] | None = None) -> None:
-        super().__init__()
+        super().__init__(study, checkpoint)
         self.automatic_optimization = False
-        self.study, self.start = study, checkpoint["step"] if checkpoint else 0
-        groups, states = study.groups(), checkpoint["groups"] if checkpoint else []
-        if states and len(states) != len(groups):
-            if type(study.optimizer) is SGD:
-                states = regrouped(states, groups)
+        self.start_recording()
+        ranges, states = choose_groups(study), checkpoint["groups"] if checkpoint else []
+        if states and len(states) != len(ranges):
+            if study.optimizer.plain:
+                states = regrouped(states, ranges)
             else:  # An optimiser's state cannot be cut up.
-                groups = split(study.replicas, len(states))
-        self.team = study.team(groups)
+                ranges = split(study.replicas, len(states))
+        self.groups = ReplicaGroups(
+            study.problem, study.plan, study.optimizer, ranges, study.device, study.dtype, study.seeds
+        )
         if states:
-            self.team.load_state_dict(states)
-
-    @property
-    def theta(self) -> Tensor:
-        """The present parameters, [replicas, parameters]."""
-        return torch.cat([state["theta"] for state in self.group_states()])
+            self.groups.load_state_dict(states)
 
     def group_states(self) -> list[Any]:
-        return self.team.state_dict()
+        return self.groups.state_dict()
+
+    def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """What `ModelCheckpoint` saves."""
+        return {"theta": self.theta}
+
+    def working(self) -> Any:
+        return self.groups.working()
+
+    def release(self) -> None:
+        self.groups.release()
 
     def configure_optimizers(self) -> None:
         """The steppers make the updates."""
 
     def train_dataloader(self) -> DataLoader:
-        blocks: Any = [range(*block) for block in self.study.blocks(self.start)]
+        ends = [end for end in self.study.block_ends if end > self.start]
+        blocks: Any = [range(*block) for block in zip([self.start, *ends], ends, strict=False)]
         return DataLoader(blocks, batch_size=None, collate_fn=lambda rows: rows, generator=torch.Generator())
 
     def transfer_batch_to_device(self, batch: range, *_: Any) -> range:
@@ -51,4 +68,7 @@ class BlockModule(LightningModule):
         return batch
 
     def training_step(self, rows: range, _: int) -> dict[str, Any]:
-        return {"block": (rows.stop, self.team.advance(rows.start, rows.stop))}
+        readings = self.groups.advance(rows)
+        self.take(readings)
+        self.optimizers().step()  # type: ignore[union-attr]  # It does nothing, but ModelCheckpoint counts these.
+        return {"block": (rows.stop, readings)}

@@ -38,8 +38,8 @@ def difference(placed: Problem, run: Run, found: list[list[float]] | None, end: 
             allowed = tolerance * (abs(old[0]) + 10 * abs(old[row]))
             repeats = abs(new - again) <= allowed / 100  # A module that draws random numbers does not.
             if repeats and abs(new - old[row]) > allowed:
-                return f"at step {run.checkpoints[row]:,} its {name} is {old[row]:.6g}, and this one's is {new:.6g}"
-    if found and (stored := run.summary["problem"].get("probes")):
+                return f"at step {run.snapshots[row]:,} its {name} is {old[row]:.6g}, and this one's is {new:.6g}"
+    if found and (stored := run.info.problem.probes):
         old, new = (np.nan_to_num(np.array(each, dtype=float), posinf=0, neginf=0) for each in (stored, found))
         if not np.allclose(old, new, rtol=20 * tolerance, atol=tolerance * abs(old[0])):
             return "away from θ_0 it has other values or gradients"

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from sgdstudy.callbacks.probe import Probe, Update
 from sgdstudy.errors import InputError
-from sgdstudy.per_sample.gradients import flatten
+from sgdstudy.plan import SNAPSHOT
+from sgdstudy.probe.observer import Observer
+from sgdstudy.probe.probe import Probe, Source
+from sgdstudy.probe.update import Update
+from sgdstudy.problems.base import norm_sq
 from sgdstudy.problems.network import trainable
-from sgdstudy.steppers.base import Chunk, Stepper
-from sgdstudy.steppers.plan import CHECKPOINT
-from sgdstudy.steppers.team import Team, on_host
+from sgdstudy.readings import Readings, step_taken
+from sgdstudy.steppers.groups import on_host
+from sgdstudy.training.module import StudyModule
 from sgdstudy.training.study import Study
 
 
@@ -42,16 +44,34 @@ class Batches:
                 yield self.study.problem.batch_tensors(rows, self.study.dtype)
 
 
-class PlainModule(LightningModule):
+class PlainModule(StudyModule):
     """`Trainer(max_epochs=1).fit(PlainModule(Study(problem, schedule, loop="plain")))` runs the study."""
 
     def __init__(self, study: Study, checkpoint: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.study, self.start = study, checkpoint["step"] if checkpoint else 0
+        super().__init__(study, checkpoint)
         self.network = study.problem.as_module().to(study.dtype)
-        self.resumed = checkpoint["groups"][0] if checkpoint else None
+        self.resumed: Any = checkpoint["groups"][0] if checkpoint else None
         if self.resumed:
             torch.nn.utils.vector_to_parameters(self.resumed["theta"][0].clone(), trainable(self.network))
+        self.total = self.resumed["total"] if self.resumed else torch.zeros(1, study.problem.size, dtype=torch.float64)
+        self.source: ProblemSource | None = None
+
+    def setup(self, stage: str) -> None:
+        if self.supervisor:  # In a Trainer of the user's own, the meters bring a probe as for any module.
+            self.source = ProblemSource(self)
+            Probe(self.source, self.take, self.start).join(self.trainer)
+
+    def weights(self) -> Tensor:
+        """θ as [1, parameters]."""
+        return parameters_to_vector(trainable(self.network)).detach()[None].to(self.study.dtype)
+
+    def group_states(self) -> list[Any]:
+        optimizer = self.trainer.optimizers[0].state_dict() if self.source else self.resumed["optimizer"]
+        return [copy.deepcopy(on_host({"theta": self.weights(), "total": self.total, "optimizer": optimizer}))]
+
+    def release(self) -> None:
+        if self.source:
+            del self.source.problem
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -78,70 +98,53 @@ class PlainModule(LightningModule):
         return Batches(self.study, self.start, trainer.accumulate_grad_batches, trainer.world_size, trainer.global_rank)
 
 
-class Follower(Stepper):
-    """A stepper whose updates Lightning has already made, so that they are measured like any others."""
-
-    def __init__(self, study: Study) -> None:
-        super().__init__(study.problem.to(study.device, study.dtype), study.plan, range(1))
-        self.seen: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
-
-    def see(self, step: int, update: Update, theta: Tensor, gradient: Tensor) -> None:
-        theta, gradient = theta[None].to(self.theta), gradient[None].to(self.theta)
-        scatter = update.variance_estimate * (update.batch - 1) / update.batch
-        estimates = [each.to(self.theta) for each in (update.batch_loss, update.batch_grad_norm_sq, scatter)]
-        if self.problem.convex:
-            gap = self.problem.moments(theta, self.plan.rows(self.keys, step, step + 1)[0]).gap
-            estimates += [] if gap is None else [gap[0]]
-        kept = (theta, gradient, self.total) if self.plan.keep[step] else (theta[:0],) * 3
-        self.seen.append((torch.stack(estimates), *kept))
-        self.total = self.total + theta
-
-    def step(self, start: int, stop: int) -> Chunk:
-        taken, self.seen = self.seen[: stop - start], self.seen[stop - start :]
-        estimates, iterates, directions, totals = zip(*taken, strict=True)
-        checkpoints = [totals[t] for t in np.flatnonzero(self.plan.keep[start:stop] == CHECKPOINT)]
-        kept = (torch.cat([self.theta[:0], *each])[:, None] for each in (iterates, directions, checkpoints))
-        return Chunk(torch.stack(estimates, 1)[..., None], *kept)
-
-    def heading_sq(self, chunk: Chunk) -> None:
-        return None
-
-
-class PlainReadings(Callback):
-    """Gives a `PlainModule` the outputs of a `BlockModule`, whenever a block of its steps is complete."""
+class ProblemSource(Source):
+    """Exact values for a `PlainModule`, from its problem and at the steps of its plan."""
 
     def __init__(self, module: PlainModule) -> None:
-        module.supplies_readings = True  # type: ignore[assignment]
-        study, self.module, self.step = module.study, module, module.start
-        self.probe, self.blocks = Probe(on_update=self.see), study.blocks(module.start)
-        self.follower = Follower(study)
-        if module.resumed:
-            self.follower.load_state_dict(module.resumed)
-        self.team = Team([self.follower], study.plan, [range(1)])
-        self.states = [module.resumed] if module.resumed else []
+        self.module, self.plan, study = module, module.study.plan, module.study
+        self.problem = study.problem.to(module.trainer.strategy.root_device, study.dtype)
+        self.key = self.plan.sampler.keys(range(1)).to(self.problem.device)
+        self.ends = set(study.block_ends)
+        module.total = module.total.to(self.problem.device)
 
-    def weights(self) -> Tensor:
-        return parameters_to_vector(trainable(self.module.network)).detach()
+    def observe(self, observer: Observer, step: int, update: Update | None) -> dict[str, Tensor]:
+        if update is None and (step < self.plan.steps or self.module.supervisor.diverged):  # type: ignore[union-attr]
+            return {}
+        problem, theta = self.problem, self.module.weights().to(self.problem.device)
+        found: dict[str, Tensor] = {}
+        self.before, self.gradient = theta, observer.gradient()[None] if update else torch.full_like(theta, torch.nan)
+        if self.plan.keep[step]:
+            full, found = problem.exact(theta)
+            found["batch_variance"] = norm_sq(full - self.gradient)
+        if self.plan.keep[step] == SNAPSHOT:
+            mean = ((self.module.total + theta) / (step + 1)).to(theta.dtype)
+            found |= {"averaged_suboptimality": problem.exact(mean)[1]["suboptimality"]} if problem.convex else {}
+            found |= problem.heldout(theta) if problem.heldout_data else {}
+        if update and problem.convex:
+            self.module.total = self.module.total + theta
+            if (gap := problem.moments(theta, self.plan.rows(self.key, step, step + 1)[0]).gap) is not None:
+                found["suboptimality_estimate"] = gap
+        return found
 
-    def see(self, update: Update) -> None:
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(self.module.network)]
-        self.follower.see(self.step, update, self.weights(), flatten(parts))
-        self.step += 1
+    def after_update(self, step: int) -> dict[str, Tensor]:
+        module = self.module
+        if step not in self.plan.checked or module.trainer.gradient_clip_val or not self.gradient.isfinite().all():
+            return {}
+        parameters, state = trainable(module.network), module.trainer.optimizers[0].state
+        parts = zip(self.gradient[0].split([p.numel() for p in parameters]), parameters, strict=True)
+        headings = [module.study.optimizer.heading(part.view_as(p), state.get(p, {})) for part, p in parts]
+        if any(heading is None for heading in headings) or "16-true" in module.trainer.precision:
+            return {}
+        length_sq = torch.stack([heading.square().sum() for heading in headings if heading is not None]).sum()
+        return {"lr_taken": step_taken(self.before, module.weights(), length_sq, self.plan.lr[step])}
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
-        if not self.blocks or not self.follower.seen:
-            return
-        stop = self.blocks[0][1]
-        # A Trainer option such as max_steps can end the run inside a block.
-        if self.step < min(stop, self.module.study.steps):
-            if not (trainer.is_last_batch or trainer.global_step == trainer.max_steps):
-                return
-            stop = self.step
-        self.follower.theta.copy_(self.weights())
-        outputs["block"] = stop, self.team.advance(self.blocks.pop(0)[0], stop)
-        optimizer = trainer.optimizers[0].state_dict()
-        self.states = [copy.deepcopy(on_host({**self.follower.state_dict(), "optimizer": optimizer}))]
+    def ends_block(self, rows: int) -> bool:
+        return rows in self.ends
 
-    def group_states(self) -> list[Any]:
-        """The state at the end of the last block."""
-        return self.states
+    def complete(self, readings: Readings, gain: np.ndarray) -> None:
+        readings.factor = self.plan.factor[readings.steps]
+        readings.snapshots = self.plan.kept(SNAPSHOT, readings.rows.start, readings.rows.stop)
+        readings.f_star, readings.convex = self.problem.constants.f_star, self.problem.convex
+        if estimate := readings.series.get("variance_estimate"):
+            estimate.values.mul_(self.plan.sampler.correction)

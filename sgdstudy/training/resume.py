@@ -1,20 +1,23 @@
 """Decide whether a folder's run is the one asked for, and continue it if so."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sgdstudy.errors import InputError
+from sgdstudy.metrics import METRICS
+from sgdstudy.plan import MEASURED, SNAPSHOT
 from sgdstudy.runs import folder as files
-from sgdstudy.runs.disk import plain
 from sgdstudy.runs.ownership import in_the_way
 from sgdstudy.runs.record import COLUMNS, SEED_COLUMNS
-from sgdstudy.runs.run import Run, flatten
-from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
+from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import FINISHED, Summary
 from sgdstudy.training import objective
+from sgdstudy.training.describe import measure_settings
 from sgdstudy.training.study import Study
 
 # These follow the horizon. Where `steps` grows, the step sizes themselves are compared instead.
@@ -22,10 +25,49 @@ FOLLOW_STEPS = ("schedule.stages", "schedule.horizon", "schedule.offset")
 WAY_OUT = "Choose another folder, or repeat the settings in its summary.json."
 
 
-def identity(summary: dict[str, Any]) -> dict[str, Any]:
+@dataclass
+class Earlier:
+    """The run that a folder holds. With no checkpoint it starts again."""
+
+    run: Run
+    folder: Path
+
+    @cached_property
+    def checkpoint(self) -> dict[str, Any] | None:
+        return files.load_checkpoint(self.folder)
+
+    def rows_done(self, steps: int) -> int:
+        """Row T is redone only if the run goes on beyond it."""
+        assert self.checkpoint is not None
+        complete = self.checkpoint["step"] == steps == len(self.run.steps) - 1
+        return steps + 1 if complete else self.checkpoint["step"]
+
+    def carry_over(self, study: Study, summary: Summary) -> None:
+        """The rows that are done stay measured where they were, whatever a longer run would have chosen."""
+        if self.checkpoint is None:
+            return
+        run, rows = self.run, self.checkpoint["step"]
+        if rows > len(run.steps):
+            raise InputError(
+                f"The checkpoint in {run.folder} is at step {rows:,}, beyond the tables beside it. "
+                "Delete the checkpoint to run again from step 0, or choose another folder."
+            )
+        keep, exact = study.plan.keep.copy(), run.steps[["loss", "grad_norm_sq", "variance"]].notna().any(axis=1)
+        keep[:rows] = np.where(exact.to_numpy()[:rows], MEASURED, 0)
+        keep[run.snapshots[run.snapshots <= rows]] = SNAPSHOT
+        study.plan = replace(study.plan, keep=keep)
+        summary.config.measure.pop("steps", None)
+        summary.config.measure |= measure_settings(study)
+        summary.curvature, summary.lr_taken = run.info.curvature, run.info.lr_taken
+        summary.seconds += run.info.seconds
+
+
+def identity(summary: Summary) -> dict[str, Any]:
     """What fixes a run's numbers. The data counts by its content, not by its path."""
-    config = {key: value for key, value in summary["config"].items() if key not in ("data", "device")}
-    return flatten(plain(config)) | {"the data's fingerprint": summary["data"]["fingerprint"]}
+    settings = {
+        key: value for key, value in summary.config.flat().items() if key.split(".")[0] not in ("data", "device")
+    }
+    return settings | {"the data's fingerprint": summary.data.fingerprint}
 
 
 def same(old: Any, new: Any) -> bool:
@@ -34,22 +76,32 @@ def same(old: Any, new: Any) -> bool:
     return math.isclose(old, new, rel_tol=1e-9) if both_floats else old == new
 
 
-def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | None:
+def earlier_run(folder: Path, study: Study, summary: Summary) -> Earlier | None:
     """The run in `folder`, if there is one. Any but this study's, or a shorter one's, is refused."""
     if not (folder / files.SUMMARY).exists():
         return None
     run = files.load_run(folder)
     if run.steps.empty:  # It never saved a step, so there is nothing to resume or to lose.
         return None
-    for name, table, known in (("steps", run.steps, COLUMNS), ("seeds", run.seeds, SEED_COLUMNS)):
-        if {column for column in table if not column.startswith("expected_")} - {"replica"} != {"step", *known}:
+    for name, table, usual in (("steps", run.steps, COLUMNS), ("seeds", run.seeds, SEED_COLUMNS)):
+        added = table.columns.drop(["step", "replica", *usual], errors="ignore")
+        unknown = [each for each in added if each.removesuffix("_sem") not in METRICS and "expected_" not in each]
+        if unknown or not set(usual) <= set(table):
             raise in_the_way(folder / f"{name}.parquet", "its columns are not those that sgdstudy wrote")
-    old, new = identity(run.summary), identity(summary)
+    require_same_settings(folder, run, study, summary)
+    earlier = Earlier(run, folder)
+    if not study.problem.built_in:
+        require_same_objective(folder, earlier, study, summary)
+    return earlier
+
+
+def require_same_settings(folder: Path, run: Run, study: Study, summary: Summary) -> None:
+    old, new = identity(run.info), identity(summary)
     # The rows that "auto" measures depend on the horizons that the run has had.
     skipped = {"measure.steps"}
     if study.every is None and old["measure.every"] in (1, "checkpoints"):
         skipped.add("measure.every")
-    if run.summary["problem"].get("probes") and not study.problem.built_in:
+    if run.info.problem.probes and not study.problem.built_in:
         skipped |= {"problem.module", "problem.loss"}
     if new["steps"] > old["steps"]:
         skipped |= {"steps", *FOLLOW_STEPS}
@@ -65,30 +117,14 @@ def earlier_run(folder: Path, study: Study, summary: dict[str, Any]) -> Run | No
             f"{folder} holds a run with other step sizes or batches: the schedule differs, or depends on "
             f"the horizon (steps={old['steps']} there, {new['steps']} here). {WAY_OUT}"
         )
-    if not study.problem.built_in:
-        require_same_objective(folder, run, study, summary["problem"]["probes"])
-    return run
 
 
-def require_same_objective(folder: Path, run: Run, study: Study, probes: list[list[float]]) -> None:
-    checkpoint = files.load_checkpoint(folder) if run.status == "finished" else None
-    end = checkpoint["groups"][0]["theta"][0] if checkpoint else None
-    if run.summary["problem"]["parameters"] != study.problem.size:
-        reason: str | None = f"it has {run.summary['problem']['parameters']:,} parameters"
+def require_same_objective(folder: Path, earlier: Earlier, study: Study, summary: Summary) -> None:
+    run, checkpoint = earlier.run, earlier.checkpoint
+    end = checkpoint["groups"][0]["theta"][0] if checkpoint and run.status == FINISHED else None
+    if run.info.problem.parameters != study.problem.size:
+        reason: str | None = f"it has {run.info.problem.parameters:,} parameters"
     else:
-        reason = objective.difference(study.problem.to(study.device, study.dtype), run, probes, end)
+        reason = objective.difference(study.problem.to(study.device, study.dtype), run, summary.problem.probes, end)
     if reason:
         raise InputError(f"{folder} holds a run on another objective: {reason}. Choose another folder.")
-
-
-def keep_earlier_rows(study: Study, run: Run, rows: int) -> None:
-    """The rows that are done stay measured where they were, whatever a longer run would have chosen."""
-    if rows > len(run.steps):
-        raise InputError(
-            f"The checkpoint in {run.folder} is at step {rows:,}, beyond the tables beside it. "
-            "Delete the checkpoint to run again from step 0, or choose another folder."
-        )
-    keep = study.plan.keep.copy()
-    keep[:rows] = np.where(run.steps["loss"].notna().to_numpy()[:rows], MEASURED, 0)
-    keep[run.checkpoints[run.checkpoints <= rows]] = CHECKPOINT
-    study.plan = replace(study.plan, keep=keep)

@@ -1,14 +1,16 @@
 """Every "auto" that depends on cost. Costs are rough nanoseconds of one core, from sizes alone."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
 from sgdstudy.data.memory import total_memory
 from sgdstudy.errors import InputError
+from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Network, Problem
-from sgdstudy.steppers.plan import CHECKPOINT, MEASURED
+from sgdstudy.steppers.optimizers import PerReplica
 
 SECOND = 1e9
 CHEAP = 5 * SECOND  # Measuring may always cost this much.
@@ -16,7 +18,7 @@ BLOCK = 0.5 * SECOND
 GPU_SPEEDUP = 50  # Over one core, in arithmetic alone. A consumer card is no faster in float64.
 # What the host spends on a step, however fast the device is.
 MODULE_CALL, TORCH_STEP, OWN_OPTIMIZER, LIGHTNING_STEP, GRAPH_REPLAY = 5e5, 2e5, 3e5, 2e6, 5e3
-MOST_CHECKPOINTS = 64
+MOST_SNAPSHOTS = 64
 MOST_STEPS = 10**8
 
 
@@ -58,8 +60,37 @@ def rows_to_keep(problem: Problem, batch: np.ndarray, replicas: int, every: int 
         measured = np.append(np.arange(0, steps, every), steps)
     keep = np.zeros(steps + 1, np.uint8)
     keep[measured] = MEASURED
-    keep[measured[spaced(MOST_CHECKPOINTS, len(measured) - 1)]] = CHECKPOINT
+    keep[measured[spaced(MOST_SNAPSHOTS, len(measured) - 1)]] = SNAPSHOT
     return keep
+
+
+def work(problem: Problem, plan: Plan, replicas: int) -> np.ndarray:
+    """What each row would take one CPU core, the same on any device."""
+    return replicas * (np.append(step_cost(problem, plan.batch), 0) + (plan.keep > 0) * problem.exact_cost)
+
+
+def planned_time(study: Any) -> np.ndarray:
+    """Of each row. A GPU speeds up the arithmetic, but not the calls that start it."""
+    problem, on_gpu = study.problem, study.device.type == "cuda"
+    if study.loop == "plain":
+        calls = LIGHTNING_STEP
+    elif on_gpu and problem.capturable and study.optimizer.plain:
+        calls = GRAPH_REPLAY
+    elif isinstance(study.optimizer, PerReplica):
+        calls = TORCH_STEP + study.replicas * OWN_OPTIMIZER
+    else:
+        calls = 0 if study.kernel else TORCH_STEP
+    if not on_gpu:
+        return study.work + calls
+    module_calls = 1 + (study.plan.keep > 0) * problem.n / problem.tile(1)[1] if problem.looped else 0
+    return study.work / GPU_SPEEDUP + calls + study.replicas * module_calls * MODULE_CALL
+
+
+def curve_budget(wanted: bool | str, cost: np.ndarray, stored: bool) -> float:
+    """What the expected curve may cost. "auto" allows 3 s for a run with a folder, and else a tenth of the run."""
+    if wanted != "auto":
+        return math.inf if wanted else 0.0
+    return 3 * SECOND if stored else max(0.03 * SECOND, cost.sum() / 10)
 
 
 def curvature_steps(problem: Problem, work: np.ndarray) -> list[int]:
@@ -86,7 +117,7 @@ def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
 
 
 def require_fit(problem: Problem, steps: int, seeds: int, batch: int, kernel: bool, on_host: bool) -> None:
-    tables = 8 * (100 * steps + 80 * seeds * min(steps + 1, MOST_CHECKPOINTS))
+    tables = 8 * (100 * steps + 80 * seeds * min(steps + 1, MOST_SNAPSHOTS))
     working = seeds * (replica_bytes(problem, batch, kernel) if on_host else 16 * problem.size)
     needed, limit = (
         tables + working + 16 * batch * (problem.sample_width + problem.sample_gradient + 8),

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import fields, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from sgdstudy.errors import InputError, require_choice, require_integer
+from sgdstudy.plan import Plan
 from sgdstudy.problems import Problem
 from sgdstudy.sampling import Sampler
 from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
-from sgdstudy.steppers import team
-from sgdstudy.steppers.optimizers import SGD, SVRG, PerReplica, as_optimizer
-from sgdstudy.steppers.plan import MEASURED, Plan
+from sgdstudy.steppers.groups import uses_numba
+from sgdstudy.steppers.optimizers import as_optimizer
 from sgdstudy.training import sizing
 from sgdstudy.training.devices import resolve_device, resolve_dtype
 
@@ -60,7 +59,7 @@ class Study:
         self.steps: int = whole("steps", steps, sizing.default_steps(problem))
         self.every: int | None = whole("measure.every", measure_every, None)
         self.optimizer = as_optimizer(optimizer)
-        self.kernel = loop == "blocks" and team.uses_numba(problem, self.optimizer, self.device, self.dtype)
+        self.kernel = loop == "blocks" and uses_numba(problem, self.optimizer, self.device, self.dtype)
         self.seeds: int = whole("seeds", seeds, 1 if loop == "plain" else sizing.default_seeds(problem))
         if loop == "plain" and self.seeds > 1:
             raise InputError(f"seeds={seeds} is not possible with loop=plain, which runs one. Use loop=blocks.")
@@ -105,84 +104,28 @@ class Study:
         self.require_fit(int(batch.max()))
         return Plan(self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every))
 
-    def undefined_metrics(self) -> list[str]:
-        """There is no distance without a minimiser, and φV is not the variance of SVRG's direction."""
-        no_minimiser = self.problem.convex and self.problem.constants.initial_distance_sq is None
-        return ["distance_sq"] * no_minimiser + ["batch_variance_theory"] * isinstance(self.optimizer, SVRG)
+    @property
+    def samples(self) -> np.ndarray:
+        """The per-sample gradients that are evaluated before each row."""
+        return np.concatenate([[0], np.cumsum(self.optimizer.samples(self.plan.batch, self.problem.n))])
 
     @cached_property
     def work(self) -> np.ndarray:
-        """What each row would take one CPU core, the same on any device."""
-        training = np.append(sizing.step_cost(self.problem, self.plan.batch), 0)
-        return self.replicas * (training + (self.plan.keep > 0) * self.problem.exact_cost)
+        return sizing.work(self.problem, self.plan, self.replicas)
 
     @cached_property
     def cost(self) -> np.ndarray:
-        """The planned time of each row. A GPU speeds up the arithmetic, but not the calls that start it."""
-        problem, on_gpu = self.problem, self.device.type == "cuda"
-        replayed = on_gpu and problem.capturable and type(self.optimizer) is SGD
-        if self.loop == "plain":
-            calls = sizing.LIGHTNING_STEP
-        else:
-            calls = 0 if self.kernel else sizing.GRAPH_REPLAY if replayed else sizing.TORCH_STEP
-            calls += self.replicas * sizing.OWN_OPTIMIZER * isinstance(self.optimizer, PerReplica)
-        if not on_gpu:
-            return self.work + calls
-        module_calls = problem.looped * self.replicas * (1 + (self.plan.keep > 0) * problem.n / problem.tile(1)[1])
-        return self.work / sizing.GPU_SPEEDUP + calls + module_calls * sizing.MODULE_CALL
+        return sizing.planned_time(self)
 
     @cached_property
     def curvature_steps(self) -> list[int]:
         return sizing.curvature_steps(self.problem, self.work)
 
-    def blocks(self, start: int = 0) -> list[tuple[int, int]]:
-        """Rows from `start` on, in blocks whose ends do not depend on where the run began."""
+    @cached_property
+    def block_ends(self) -> list[int]:
+        """The rows before which a run reports and may stop. They do not depend on where it began."""
         readings = self.seeds * np.where(self.plan.keep, 8, 4)  # About how many numbers each row yields.
-        every = {*sizing.block_ends(self.cost, readings, self.device), *self.curvature_steps[:-1]}
-        ends = sorted(end for end in every if end > start)
-        return list(zip([start, *ends], ends, strict=False))
-
-    def groups(self) -> list[range]:
-        """The replicas of each stepper."""
-        if self.device.type == "cuda":
-            each = sizing.replica_bytes(self.problem, int(self.plan.batch.max()), kernel=False)
-            free = torch.cuda.mem_get_info(self.device)[0]
-            return team.split(self.replicas, math.ceil(self.replicas * each / (free / 2)))
-        # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
-        return team.split(self.replicas, torch.get_num_threads() if self.kernel else 1)
-
-    def team(self, groups: list[range] | None = None) -> team.Team:
-        def stepper(replicas: range) -> Any:
-            return team.make_stepper(self.problem.to(self.device, self.dtype), self.plan, replicas, self.optimizer)
-
-        groups, on_cpu = groups or self.groups(), self.device.type == "cpu"
-        parked = len(groups) > 1 and not on_cpu
-        members = [team.Parked(partial(stepper, group)) if parked else stepper(group) for group in groups]
-        return team.Team(members, self.plan, groups, self.seeds // self.replicas, threaded=on_cpu)
-
-    def config(self) -> dict[str, Any]:
-        """The settings, under the command line's names."""
-        schedule, measured = self.schedule, self.plan.kept(MEASURED)
-        name = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(schedule).__name__).lstrip("_")
-        values = {field.name: getattr(schedule, field.name) for field in fields(schedule)}
-        if isinstance(schedule, Custom):
-            values = {"lr": self.plan.lr[0], "function": schedule.formula()}
-        every = self.every or (1 if len(measured) > self.steps else None)
-        return {
-            "problem": self.problem.settings(),
-            "data": self.problem.data_settings,
-            "schedule": {"name": name, **values},
-            "batch": "full" if self.full else self.batch,
-            "sampling": self.sampler.scheme,
-            "optimizer": self.optimizer.settings(),
-            "steps": self.steps,
-            "seeds": self.seeds,
-            "seed": self.seed,
-            "measure": {"every": every} if every else {"every": "checkpoints", "steps": measured},
-            "device": self.device.type,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "loop": self.loop,
-        }
+        return sorted({*sizing.block_ends(self.cost, readings, self.device), *self.curvature_steps[:-1]})
 
 
 def as_schedule(schedule: Any) -> Schedule:

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from sgdstudy.callbacks.meters import EVERY, GradientNorm, GradientVariance, Meter, Suboptimality
 from sgdstudy.errors import InputError
+from sgdstudy.problems import Problem
+from sgdstudy.schedules import AUTO
 from sgdstudy.training.study import Study
 
 # Options that leave the arithmetic alone, and the values of the others that change nothing.
@@ -52,6 +55,25 @@ def effective_options(options: dict[str, Any] | None, loop: str) -> dict[str, An
     if any(word in str(given.get("strategy")) for word in ("spawn", "fork", "notebook")):
         raise InputError(f"trainer.strategy={given['strategy']} would lose the run's tables. Use ddp.")
     return given
+
+
+def with_meters(callbacks: Sequence[Callback], meters: Sequence[Meter] | None, problem: Problem) -> list[Callback]:
+    """The callbacks and `meters`, which by default are those of the three that the callbacks lack."""
+    if meters is None:
+        kinds = (GradientNorm, GradientVariance, Suboptimality)
+        meters = [kind() for kind in kinds if not any(isinstance(each, kind) for each in callbacks)]
+    for meter in (each for each in (*meters, *callbacks) if isinstance(each, Meter)):
+        if meter.loader is not None or meter.every != EVERY:
+            raise InputError(
+                f"{meter.kind}'s loader and every have no effect here: exact values come from the problem. "
+                "Leave them out, and set measure.every."
+            )
+        if getattr(meter, "f_star", AUTO) not in (AUTO, problem.constants.f_star):
+            raise InputError(
+                f"{meter.kind}'s f_star has no effect here: gaps are measured from the problem's own, "
+                f"{problem.constants.f_star:.6g}. Leave it out. For a network, set problem.f_star."
+            )
+    return [*meters, *callbacks]
 
 
 def claim_rank() -> bool:

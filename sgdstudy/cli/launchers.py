@@ -1,6 +1,7 @@
 """Where a sweep's runs go: this process, workers on this machine, or Slurm. Hydra's launchers send them."""
 
 import itertools
+import multiprocessing
 import os
 import secrets
 import shutil
@@ -16,8 +17,8 @@ from typing import Any, ClassVar
 from omegaconf import DictConfig, OmegaConf
 
 from sgdstudy.cli.launch import select
-from sgdstudy.cli.launch_job import stop
 from sgdstudy.errors import InputError, require_integer
+from sgdstudy.signals import stop
 
 OmegaConf.register_new_resolver("gres", lambda gpus: f"gpu:{gpus}" if gpus else None, replace=True)
 
@@ -28,8 +29,8 @@ class Died(str):
     """The error of a job that could not record it."""
 
 
-class Place:
-    """This process, one run after another. Each job gets a copy of its place."""
+class Launcher:
+    """This process, one run after another. Each job gets a copy of its launcher."""
 
     shares_terminal = True
 
@@ -53,7 +54,7 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
-class Workers(Place):
+class Workers(Launcher):
     """joblib's workers, which are spawned, each with its share of the cores and one GPU."""
 
     seats: ClassVar[list[Any]] = []  # In a worker: the lock that it holds for as long as it lives.
@@ -74,6 +75,11 @@ class Workers(Place):
     def launch(self, launcher: Any, jobs: list[list[str]]) -> list[str | None]:
         from joblib.externals.loky import get_reusable_executor
 
+        def pass_on() -> None:
+            for worker in multiprocessing.active_children():
+                worker.terminate()  # SIGTERM, on which it saves its run.
+
+        before, stop.pass_on = stop.pass_on, pass_on
         try:
             return super().launch(launcher, jobs)
         except BrokenProcessPool:
@@ -85,6 +91,7 @@ class Workers(Place):
             )
             return [STOPPED] * len(jobs)
         finally:  # joblib would keep its idle workers, and their GPU memory, while the report is drawn.
+            stop.pass_on = before
             get_reusable_executor(reuse=True).shutdown(kill_workers=True)
             shutil.rmtree(self.seat_folder, ignore_errors=True)
 
@@ -123,7 +130,7 @@ class Workers(Place):
             super().leave()
 
 
-class Slurm(Place):
+class Slurm(Launcher):
     shares_terminal = False
 
     def __init__(self, config: DictConfig) -> None:
@@ -198,8 +205,8 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def choose_place(config: DictConfig, runs: int) -> Place:
+def choose_launcher(config: DictConfig, runs: int) -> Launcher:
     launcher = config.hydra.launcher._target_
     if launcher.endswith(".JoblibLauncher"):
         return Workers(config, runs)
-    return Slurm(config) if launcher.endswith(".SlurmLauncher") else Place()
+    return Slurm(config) if launcher.endswith(".SlurmLauncher") else Launcher()

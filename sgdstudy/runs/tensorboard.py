@@ -17,10 +17,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as summaries
 
+from sgdstudy.metrics import METRICS, PER_SEED
 from sgdstudy.runs.disk import writing
-from sgdstudy.runs.run import GROUPS, PER_SEED
 
-TAGS = {name: f"{group}/{name}" for group, names in GROUPS.items() for name in names}
 BANDS = {name: (f"within_2_sem/{name}/lower", f"within_2_sem/{name}/upper") for name in PER_SEED}
 
 
@@ -73,7 +72,7 @@ class TensorBoard(Logger):
     def log_layout(self, names: list[str], theory: dict[str, list[str]]) -> None:
         """The Custom Scalars tab: each mean in its band, and each metric beside its theory."""
         layout = {
-            "Mean ± 2 standard errors": {name: ["Margin", [TAGS[name], *BANDS[name]]] for name in names},
+            "Mean ± 2 standard errors": {name: ["Margin", [METRICS[name].tag, *BANDS[name]]] for name in names},
             "Measured beside theory": {
                 name: ["Multiline", [f"^{tag}$" for tag in tags]] for name, tags in theory.items()
             },
@@ -107,10 +106,11 @@ class TensorBoard(Logger):
 
     def log_table(self, steps: np.ndarray, columns: dict[str, np.ndarray]) -> None:
         """Rows of a run's table: each mean under its grouped tag, and the band around it."""
-        tagged = {tag: columns[name] for name, tag in TAGS.items()}
+        tagged = {metric.tag: columns[name] for name, metric in METRICS.items() if name in columns}
         with np.errstate(invalid="ignore"):
             for name, (lower, upper) in BANDS.items():
-                tagged[lower], tagged[upper] = (columns[name] + k * columns[f"{name}_sem"] for k in (-2, 2))
+                if (error := columns.get(f"{name}_sem")) is not None:
+                    tagged[lower], tagged[upper] = columns[name] - 2 * error, columns[name] + 2 * error
         self.log_rows(steps, tagged)
 
     def log_image(self, tag: str, png: bytes) -> None:

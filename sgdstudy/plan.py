@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgdstudy.metrics import MOST_POINTS
 from sgdstudy.sampling import Sampler
 
-MEASURED, CHECKPOINT = 1, 2
+MEASURED, SNAPSHOT = 1, 2
 
 
 @dataclass(frozen=True)
 class Plan:
     """`lr` and `batch` have an entry for each update 0 … T − 1, and `keep` for each row 0 … T.
 
-    `keep` is 0, MEASURED (exact metrics), or CHECKPOINT (also per-seed rows, the averaged iterate
+    `keep` is 0, MEASURED (exact metrics), or SNAPSHOT (also per-seed rows, the averaged iterate
     and held-out metrics).
     """
 
@@ -42,6 +43,18 @@ class Plan:
     def checked(self) -> np.ndarray:
         """The updates at which the weights' move is measured, to be compared with `lr`."""
         return np.unique(np.minimum([0, 1, self.steps // 2, self.steps], self.steps - 1))
+
+    @property
+    def thinning(self) -> int:
+        """Loggers get one step in this many."""
+        return -(-self.steps // MOST_POINTS)
+
+    @cached_property
+    def logged(self) -> np.ndarray:
+        """The rows for loggers: those of `thinning`, the last two, the snapshots, and the measured ones if few."""
+        logged = self.keep >= (MEASURED if np.count_nonzero(self.keep) <= MOST_POINTS else SNAPSHOT)
+        logged[:: self.thinning] = logged[-2:] = True
+        return logged
 
     def kept(self, level: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The rows in start … stop − 1 that are kept at `level` or above."""

@@ -10,7 +10,7 @@ from numpy import int64, ndarray
 from numpy import uint64 as u
 
 from sgdstudy.compiled import inlined, inlined_in_order
-from sgdstudy.steppers.simd import LANES, lane_sum, load, prefetch, splat, store
+from sgdstudy.steppers.cpu.simd import LANES, lane_sum, load, prefetch, splat, store
 
 
 @inlined

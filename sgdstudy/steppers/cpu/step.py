@@ -12,12 +12,12 @@ from numpy import ndarray
 from numpy import uint64 as u
 
 from sgdstudy.compiled import compiled, inlined, inlined_in_order
+from sgdstudy.plan import SNAPSHOT
 from sgdstudy.problems.losses import SQUARED
 from sgdstudy.sampling import IID, draw, uniform
-from sgdstudy.steppers.cpu_rows import dense_outputs, dense_pullback, sparse_outputs, sparse_pullback
-from sgdstudy.steppers.links import link, scalar_spread
-from sgdstudy.steppers.plan import CHECKPOINT
-from sgdstudy.steppers.simd import LANES, lane_sum, load, prefetch, splat, store
+from sgdstudy.steppers.cpu.links import link, scalar_spread
+from sgdstudy.steppers.cpu.rows import dense_outputs, dense_pullback, sparse_outputs, sparse_pullback
+from sgdstudy.steppers.cpu.simd import LANES, lane_sum, load, prefetch, splat, store
 
 TILE = 16
 
@@ -86,7 +86,7 @@ def advance(model: Any, state: Any, batches: Any, lr: ndarray, keep: ndarray, ch
     linear, factor = np.empty(TILE), np.ones(TILE)
 
     for first in range(0, replicas, together):
-        count, measured, checkpoints = min(together, replicas - first), 0, 0
+        count, measured, snapshots = min(together, replicas - first), 0, 0
         value = second = gap = 0.0
         draw_tile(batches, keys, first, count, 0, 0, ahead)
         for t in range(len(lr)):
@@ -139,8 +139,8 @@ def advance(model: Any, state: Any, batches: Any, lr: ndarray, keep: ndarray, ch
                         prefetch(directions, kept + len(theta))
                         store(iterates, kept, w)
                         store(directions, kept, load(G, c) * splat(1 / b) + splat(l2) * w)
-                        if keep[t] == CHECKPOINT:
-                            store(totals, checkpoints * len(theta) + at + c, load(total, at + c))
+                        if keep[t] == SNAPSHOT:
+                            store(totals, snapshots * len(theta) + at + c, load(total, at + c))
                     w_sq, distance_sq, data_sq, g_sq = update(theta, total, at, G, star, b, l2, lr[t])
                     estimates[0, t, replica] = value * (1 / b) + l2 / 2 * w_sq
                     estimates[1, t, replica] = g_sq
@@ -148,4 +148,4 @@ def advance(model: Any, state: Any, batches: Any, lr: ndarray, keep: ndarray, ch
                     estimates[3, t, replica] = gap * (1 / b) + l2 / 2 * distance_sq
                     value = second = gap = 0.0
             measured += keep[t] > 0
-            checkpoints += keep[t] == CHECKPOINT
+            snapshots += keep[t] == SNAPSHOT

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgdstudy.plan import SNAPSHOT, Plan
 from sgdstudy.problems import Linear
-from sgdstudy.steppers import cpu_measure, cpu_step
 from sgdstudy.steppers.base import ESTIMATES, Chunk, Piece, Stepper
-from sgdstudy.steppers.plan import CHECKPOINT, Plan
-from sgdstudy.steppers.simd import LANES
+from sgdstudy.steppers.cpu import measure, step
+from sgdstudy.steppers.cpu.simd import LANES
 
 HUGE_PAGE = 2**21
 
@@ -51,7 +51,7 @@ class Coordinates:
         if quadratic:
             parts = star[0].numpy() @ quadratic.basis, *quadratic[1:]
             optimum, h, noise, cross = (np.pad(part, (0, self.width - self.d)) for part in parts)
-            form = map(aligned_copy, (optimum, h, cpu_measure.packed_triangle(noise), cross))
+            form = map(aligned_copy, (optimum, h, measure.packed_triangle(noise), cross))
             self.form = (*form, problem.constants.variance_at_optimum)
 
     def embed(self, theta: Tensor, outputs: int = 0) -> Tensor:
@@ -104,11 +104,11 @@ class NumbaStepper(Stepper):
 
     def step(self, start: int, stop: int) -> Chunk:
         plan, keep = self.plan, self.plan.keep[start:stop]
-        measured, checkpoints = np.count_nonzero(keep), np.count_nonzero(keep == CHECKPOINT)
+        measured, snapshots = np.count_nonzero(keep), np.count_nonzero(keep == SNAPSHOT)
         estimates = np.empty((len(ESTIMATES), stop - start, len(self.theta)))
-        chunk = estimates, self.kept[0, :measured], self.kept[1, :measured], self.kept[2, :checkpoints]
+        chunk = estimates, self.kept[0, :measured], self.kept[1, :measured], self.kept[2, :snapshots]
         batches = start, int(plan.position[start]), int(plan.batch[start]), plan.sampler.layout
-        cpu_step.advance(self.own.model, self.state, batches, plan.lr[start:stop], keep, chunk)
+        step.advance(self.own.model, self.state, batches, plan.lr[start:stop], keep, chunk)
         return Chunk(*map(torch.from_numpy, chunk))
 
     def exact(self, iterates: Tensor, directions: Tensor) -> Piece:
@@ -116,16 +116,17 @@ class NumbaStepper(Stepper):
         own, f_star = self.own, self.problem.constants.f_star
         if own.basis is not None:
             theta = own.in_eigenbasis(iterates)
-            out = cpu_measure.closed_form(
+            out = measure.closed_form(
                 own.form, theta, own.in_eigenbasis(directions) if len(directions) else theta, f_star
             )
         else:
             at_once = max(1, (32 if self.problem.sparse else 256) // own.outputs)
             tiles = [slice(first, first + at_once) for first in range(0, len(iterates), at_once)]
             out = np.hstack(
-                [cpu_measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles]
+                [measure.full_pass(own.model, iterates[t].numpy(), directions[t].numpy(), f_star) for t in tiles]
             )
-        return Piece(cpu_measure.EXACT, torch.from_numpy(out))
+        names = measure.EXACT if self.problem.solution.exists else measure.EXACT[:-1]
+        return Piece(names, torch.from_numpy(out[: len(names)]))
 
     def gap(self, iterates: Tensor) -> Tensor:
         return self.exact(iterates, iterates[:0]).values[0]

@@ -31,7 +31,7 @@ def capture(function: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-class Replay:
+class StepGraph:
     """The graph finds its rows and step size in device memory, at a cursor that it moves itself."""
 
     def __init__(

@@ -25,12 +25,12 @@ class Inequality:
 
 
 class Move:
-    """The steps τ for which both τ and τ + 1 are checkpoints."""
+    """The steps τ for which both τ and τ + 1 are snapshots."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.run, checkpoints = evidence.run, evidence.run.checkpoints
-        self.at = np.flatnonzero(np.diff(checkpoints) == 1)
-        self.steps, self.eta = checkpoints[self.at] + 1, evidence.eta[checkpoints[self.at], None]
+        self.run, snapshots = evidence.run, evidence.run.snapshots
+        self.at = np.flatnonzero(np.diff(snapshots) == 1)
+        self.steps, self.eta = snapshots[self.at] + 1, evidence.eta[snapshots[self.at], None]
         self.gap, self.s, self.g_sq = map(self.before, ("suboptimality", "grad_norm_sq", "batch_grad_norm_sq"))
 
     def before(self, name: str) -> np.ndarray:

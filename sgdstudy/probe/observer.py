@@ -1,8 +1,7 @@
-"""The probe watches an ordinary LightningModule train, and describes each optimiser step."""
+"""Watch an ordinary LightningModule train, and describe each optimiser step."""
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,31 +10,34 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from sgdstudy import gpu
-from sgdstudy.callbacks.moments import Moments, norm_sq, total_norm_sq
-from sgdstudy.callbacks.objective import Objective
-from sgdstudy.callbacks.replay import Replay, gradient, trained
-from sgdstudy.callbacks.support import grad_is_untouched, require_supported
-from sgdstudy.callbacks.update import MicroBatch, Update, all_sum, combine
 from sgdstudy.per_sample import NotExact
 from sgdstudy.per_sample.batches import survey
 from sgdstudy.per_sample.gradients import Norms, flatten, widen
+from sgdstudy.probe.objective import Objective
+from sgdstudy.probe.replay import Replay, gradient, trained
+from sgdstudy.probe.sums import SampleSums, norm_sq, total_norm_sq
+from sgdstudy.probe.support import grad_is_untouched, require_supported
+from sgdstudy.probe.update import MicroBatch, Update, all_sum, combine
 
 
-class Probe(Callback):
-    """Calls `on_update` once for each optimiser step, on every rank, while the weights are still θ_τ.
+class Observer(Callback):
+    """`method` says how the last variance was estimated.
 
-    `method` says how the last variance was estimated. With `variance` off none is, and with `reduction`
-    off as well, `training_step` is never run again and the loss is taken for a mean.
+    With `variance` off none is, and with `reduction` off as well, `training_step` is never run again and
+    the loss is taken for a mean.
     """
 
-    # Lightning skips a hook that is None, and would spend microseconds on each empty one at every step.
-    on_before_zero_grad = on_train_batch_end = None  # type: ignore[assignment]
+    variance = reduction = True
+    on_before_zero_grad = None  # type: ignore[assignment]  # Lightning then skips it.
 
-    def __init__(self, on_update: Callable[[Update], None], variance: bool = True, reduction: bool = True):
-        self.on_update, self.variance, self.reduction = on_update, variance, reduction or variance
+    def __init__(self) -> None:
         self.method = "none"
         self._warned: set[str] = set()
         self._open = False  # From the start of a batch to the end of its first backward pass.
+
+    def on_update(self, update: Update) -> None:
+        """Called once for each optimiser step, on every rank, while the weights are still θ_τ."""
+        raise NotImplementedError
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         require_supported(trainer, module)
@@ -50,7 +52,7 @@ class Probe(Callback):
     def _begin_step(self) -> None:
         self._parts: list[MicroBatch] = []
         self._norms: Norms | None = None
-        self._moments: Moments | None = None
+        self._sums: SampleSums | None = None
         self._fault: str | None = None
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
@@ -96,8 +98,8 @@ class Probe(Callback):
         if self._untouched and passes == 1 and not self._strays and not hooked:
             self._norms = meter.norms(parameters)  # `.grad` is their sum, which saves a product per layer.
         else:
-            moments = Moments.of(meter, parameters, passes * self._size / gain / self._scale)
-            self._moments = self._moments + moments if self._moments else moments
+            sums = SampleSums.of(meter, parameters, passes * self._size / gain / self._scale)
+            self._sums = self._sums + sums if self._sums else sums
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
         self._close()
@@ -126,12 +128,12 @@ class Probe(Callback):
 
     def _from_samples(self, trainer: Trainer, update: Update) -> Tensor | Norms | None:
         """V̂ = Σ ‖g_i − ḡ‖² / (b − 1)."""
-        b, moments = update.batch, self._moments
-        if moments is None:
+        b, sums = update.batch, self._sums
+        if sums is None:
             return self._norms
         if trainer.world_size > 1:
-            moments = Moments(b, all_sum(trainer, moments.norms), all_sum(trainer, moments.total))
-        return moments.scatter() / (b - 1)
+            sums = SampleSums(b, all_sum(trainer, sums.norms), all_sum(trainer, sums.total))
+        return sums.scatter() / (b - 1)
 
     def _from_two_batches(self, trainer: Trainer) -> Tensor:
         """‖g − g′‖² / 2, where g′ is built like g from fresh samples at the same weights."""

@@ -68,10 +68,10 @@ def advance(  # type: ignore[no-untyped-def]
         tl.store(estimates + 2 * plane + cell, tl.sum(second) / batch)
         tl.store(estimates + 4 * plane + cell, tl.sum(gap) / batch + l2 / 2 * tl.sum((w - w_star) * (w - w_star)))
         tl.store(estimates + 3 * plane + cell, tl.sum(data * data))
-        kept, checkpoint = tl.load(slots + 2 * t), tl.load(slots + 2 * t + 1)
+        kept, snapshot = tl.load(slots + 2 * t), tl.load(slots + 2 * t + 1)
         tl.store(iterates + kept * replicas * d + own, w, inside & (kept >= 0))
         tl.store(directions + kept * replicas * d + own, g, inside & (kept >= 0))
-        tl.store(totals + checkpoint * replicas * d + own, running, inside & (checkpoint >= 0))
+        tl.store(totals + snapshot * replicas * d + own, running, inside & (snapshot >= 0))
         running += w
         w -= tl.load(lr + t) * g
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from sgdstudy import gpu
 from sgdstudy.errors import first_line
+from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Linear, Problem
-from sgdstudy.readings import beside
+from sgdstudy.readings import to_device_of
 from sgdstudy.steppers.base import Chunk, Stepper, with_spread
-from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
 
 MAX_WIDTH = 1024
 MAX_BATCH = 4096  # One program takes a whole batch, so a larger one is better spread over the card.
@@ -47,8 +47,8 @@ class TritonStepper(Stepper):
         """The kernel's arguments by name, and the constants that it is compiled for."""
         problem, plan, theta = self.problem, self.plan, self.theta
         batch, iid = int(plan.batch[start]), plan.sampler.scheme == "iid"
-        kept = plan.keep[start:stop, None] >= np.array([MEASURED, CHECKPOINT])
-        measured, checkpoints = kept.sum(0).clip(min=1).tolist()  # An empty tensor has no address.
+        kept = plan.keep[start:stop, None] >= np.array([MEASURED, SNAPSHOT])
+        measured, snapshots = kept.sum(0).clip(min=1).tolist()  # An empty tensor has no address.
         width = 1 << (problem.d - 1).bit_length()
         rows = min(1 << (batch - 1).bit_length(), MOST_WARPS * numbers_per_warp(width) // width)
         arguments = {
@@ -59,13 +59,13 @@ class TritonStepper(Stepper):
             "theta": theta,
             "total": self.total,
             "keys": self.keys,
-            "lr": beside(plan.lr[start:stop], theta).to(theta.dtype),
-            "slots": beside(np.where(kept, kept.cumsum(0) - 1, -1), theta),
+            "lr": to_device_of(plan.lr[start:stop], theta).to(theta.dtype),
+            "slots": to_device_of(np.where(kept, kept.cumsum(0) - 1, -1), theta),
             "drawn": self.keys if iid else plan.rows(self.keys, start, stop).contiguous(),
             "estimates": theta.new_empty((5, stop - start, len(theta))),
             "iterates": theta.new_empty((measured, *theta.shape)),
             "directions": theta.new_empty((measured, *theta.shape)),
-            "totals": self.total.new_empty((checkpoints, *theta.shape)),
+            "totals": self.total.new_empty((snapshots, *theta.shape)),
             "position": int(plan.position[start]),
             "steps": stop - start,
             "batch": batch,
@@ -80,10 +80,10 @@ class TritonStepper(Stepper):
         return max(1, constants["ROWS"] * constants["WIDTH"] // numbers_per_warp(constants["WIDTH"]))
 
     def step(self, start: int, stop: int) -> Chunk:
-        from sgdstudy.steppers.triton_kernel import advance
+        from sgdstudy.steppers.cuda.kernel import advance
 
         given, constants = self.launch_arguments(start, stop)
         advance[(len(self.theta),)](**given, **constants, num_warps=self.warps(constants))
-        measured, checkpoints = (len(self.plan.kept(level, start, stop)) for level in (MEASURED, CHECKPOINT))
+        measured, snapshots = (len(self.plan.kept(level, start, stop)) for level in (MEASURED, SNAPSHOT))
         iterates, directions = given["iterates"][:measured], given["directions"][:measured]
-        return Chunk(with_spread(given["estimates"]), iterates, directions, given["totals"][:checkpoints])
+        return Chunk(with_spread(given["estimates"]), iterates, directions, given["totals"][:snapshots])

@@ -22,7 +22,6 @@ class Update:
     `gain` times a mean over samples; `gain` is also below 1 where an epoch cuts an accumulation short.
     """
 
-    step: int
     lr: float
     batch: int
     batch_loss: Tensor
@@ -79,7 +78,6 @@ def combine(trainer: Trainer, parts: list[MicroBatch], grad_norm_sq: Tensor, ine
         loss = all_sum(trainer, loss.clone())
     count, size, weight, weight_sq, any_inexact = sums
     return Update(
-        step=trainer.global_step,
         lr=_step_size(trainer.optimizers[0]),
         batch=int(size),
         batch_loss=loss / count if count > 1 else loss,

@@ -3,31 +3,32 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from sgdstudy import metrics
+from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Linear, Problem
-from sgdstudy.readings import Readings, Series, beside
-from sgdstudy.steppers.base import AT_CHECKPOINTS, ESTIMATES, Piece, Stepper
-from sgdstudy.steppers.numba_stepper import NumbaStepper
-from sgdstudy.steppers.optimizers import SGD, Optimizer
-from sgdstudy.steppers.plan import CHECKPOINT, MEASURED, Plan
+from sgdstudy.readings import Readings, Series, to_device_of
+from sgdstudy.steppers.base import Piece, Stepper
+from sgdstudy.steppers.cpu.stepper import NumbaStepper
+from sgdstudy.steppers.cuda.stepper import TritonStepper
+from sgdstudy.steppers.optimizers import SVRG, Optimizer
 from sgdstudy.steppers.torch_stepper import TorchStepper
-from sgdstudy.steppers.triton_stepper import TritonStepper
 
 blas_controller = cache(ThreadpoolController)
 
 
 def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> bool:
-    kernel = isinstance(problem, Linear) and type(optimizer) is SGD
+    kernel = isinstance(problem, Linear) and optimizer.plain
     return kernel and device.type == "cpu" and dtype == torch.float64
 
 
@@ -35,7 +36,7 @@ def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optim
     """The fastest stepper for a problem that is already on its device."""
     if isinstance(problem, Linear) and uses_numba(problem, optimizer, problem.device, problem.dtype):
         return NumbaStepper(problem, plan, replicas)
-    if problem.device.type == "cuda" and type(optimizer) is SGD and TritonStepper.suits(problem, plan):
+    if problem.device.type == "cuda" and optimizer.plain and TritonStepper.suits(problem, plan):
         stepper = TritonStepper(problem, plan, replicas)
         if stepper.launches():
             return stepper
@@ -54,14 +55,14 @@ def regrouped(states: list[Any], groups: list[range]) -> list[Any]:
 
 
 def on_host(state: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.cpu(), state)
+    return move_data_to_device(state, "cpu")
 
 
-class Parked:
+class Offloaded:
     """A group that waits in host memory, and is on the device only while it advances."""
 
-    def __init__(self, make: Callable[[], Stepper]) -> None:
-        self.make, self.state = make, None
+    def __init__(self, make: Any, state: Any = None) -> None:
+        self.make, self.state = make, state
 
     def awake(self) -> Stepper:
         stepper = self.make()
@@ -81,21 +82,42 @@ class Parked:
         self.state = state
 
 
-class Team:
+class ReplicaGroups:
+    """The producer of `Readings` for many seeds. In gradient descent one replica stands for all of them."""
+
     def __init__(
-        self, members: list[Any], plan: Plan, groups: list[range], copies: int = 1, threaded: bool = False
+        self,
+        problem: Problem,
+        plan: Plan,
+        optimizer: Optimizer,
+        ranges: list[range],
+        device: torch.device,
+        dtype: torch.dtype,
+        seeds: int,
     ) -> None:
-        """Each replica stands for `copies` identical ones, as it does in gradient descent."""
-        self.members, self.plan, self.copies, self.threaded = members, plan, copies, threaded
-        self.groups, self.lock = groups, Lock()
+        def stepper(replicas: range) -> Stepper:
+            return make_stepper(problem.to(device, dtype), plan, replicas, optimizer)
+
+        self.problem = problem
+        self.plan, self.optimizer, self.ranges, self.copies = plan, optimizer, ranges, seeds // ranges[-1].stop
+        self.on_cpu, self.lock = device.type == "cpu", Lock()
+        take_turns = len(ranges) > 1 and not self.on_cpu
+        self.members: list[Any] = [
+            Offloaded(partial(stepper, each)) if take_turns else stepper(each) for each in ranges
+        ]
         self.buffers: dict[tuple[str, ...], Tensor] = {}
         self.map: Callable[..., Iterator[Any]] = map
+
+    def release(self) -> None:
+        """Keep only the weights, on the host."""
+        states, self.buffers = self.state_dict(), {}
+        self.members = [Offloaded(None, {"theta": state["theta"]}) for state in states]
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Share out the cores. Libraries that each kept spinning threads would slow one another."""
         cores = torch.get_num_threads()
-        workers = min(cores, len(self.members)) if self.threaded else 1
+        workers = min(cores, len(self.members)) if self.on_cpu else 1
         kernel = isinstance(self.members[0], NumbaStepper)
         torch.set_num_threads(1 if kernel else cores // workers)
         try:
@@ -111,20 +133,22 @@ class Team:
         """Reused from block to block: touching fresh memory costs a CPU more than filling it does."""
         with self.lock:
             if piece.names not in self.buffers or self.buffers[piece.names].shape[1] < rows:
-                shape = len(piece.names), rows + 1, self.groups[-1].stop
+                shape = len(piece.names), rows + 1, self.ranges[-1].stop
                 self.buffers[piece.names] = piece.values.new_empty(shape, dtype=torch.float64)
             return self.buffers[piece.names]
 
-    def advance(self, start: int, stop: int) -> Readings:
-        """Rows start … stop − 1, valid until the next call. Nothing is read back from the device."""
-        plan, updates = self.plan, slice(start, min(stop, self.plan.steps))
+    def advance(self, block: range) -> Readings:
+        """The readings are valid until the next call. Nothing is read back from the device."""
+        plan, start, stop = self.plan, block.start, block.stop
+        updates = slice(start, min(stop, plan.steps))
         steps, batch = np.arange(start, updates.stop), plan.batch[updates]
-        measured, checkpoints = plan.kept(MEASURED, start, stop), plan.kept(CHECKPOINT, start, stop)
+        measured, snapshots = plan.kept(MEASURED, start, stop), plan.kept(SNAPSHOT, start, stop)
 
         def rows_of(name: str) -> np.ndarray:
             if name == "lr_taken":
                 return plan.checked[(plan.checked >= start) & (plan.checked < stop)]
-            return steps if name in ESTIMATES else checkpoints if name in AT_CHECKPOINTS else measured
+            cadence = metrics.METRICS[name].cadence if name in metrics.METRICS else metrics.MEASURED
+            return {metrics.UPDATES: steps, metrics.MEASURED: measured, metrics.SNAPSHOTS: snapshots}[cadence]
 
         def fill(member: Any, group: range) -> dict[tuple[str, ...], int]:
             filled: dict[tuple[str, ...], int] = {}
@@ -134,15 +158,20 @@ class Team:
                 self.buffer(piece, len(rows_of(piece.names[0])))[:, at:end, group.start : group.stop] = values
             return filled
 
-        series, (filled, *_) = {}, self.map(fill, self.members, self.groups)
+        series, (filled, *_) = {}, self.map(fill, self.members, self.ranges)
         for names, rows in filled.items():
             for name, values in zip(names, self.buffers[names][:, :rows], strict=True):
                 series[name] = Series(rows_of(name), values.repeat(1, self.copies) if self.copies > 1 else values)
         if (scatter := series.pop("variance_estimate", None)) and batch.max() > 1:
             # V̂ = Σ‖g_j − g‖²/(b − 1), which b = 1 does not have.
             unbiased = plan.sampler.correction * batch / np.where(batch > 1, batch - 1, np.nan)
-            series["variance_estimate"] = Series(steps, scatter.values.mul_(beside(unbiased, scatter.values)[:, None]))
-        return Readings(steps, plan.lr[updates], batch, plan.factor[updates], series)
+            series["variance_estimate"] = Series(
+                steps, scatter.values.mul_(to_device_of(unbiased, scatter.values)[:, None])
+            )
+        readings = Readings(block, plan.lr[updates], batch, plan.factor[updates], series, snapshots)
+        readings.f_star, readings.convex = self.problem.constants.f_star, self.problem.convex
+        readings.batch_is_direction = not isinstance(self.optimizer, SVRG)
+        return readings
 
     def state_dict(self) -> list[Any]:
         return [on_host(member.state_dict()) for member in self.members]

@@ -8,10 +8,10 @@ from numpy import ndarray
 
 from sgdstudy.compiled import compiled, inlined, inlined_in_order
 from sgdstudy.problems.losses import SQUARED
-from sgdstudy.steppers.links import link, scalar_spread
-from sgdstudy.steppers.simd import LANES, lane_sum, load, splat, store
+from sgdstudy.steppers.cpu.links import link, scalar_spread
+from sgdstudy.steppers.cpu.simd import LANES, lane_sum, load, splat, store
 
-EXACT = ("suboptimality", "loss", "grad_norm_sq", "distance_sq", "variance", "batch_variance")
+EXACT = ("suboptimality", "loss", "grad_norm_sq", "batch_variance", "variance", "distance_sq")
 STRIP = 2 * LANES
 TILE = 240  # Not a power of two, whose strides would collide in the cache.
 
@@ -122,8 +122,8 @@ def full_pass(model: Any, iterates: ndarray, directions: ndarray, f_star: float)
             gradient_sq += (mean + l2 * w) ** 2
             error_sq += (mean + l2 * w - used[m, c]) ** 2
         out[1, m] = value[m] / n + l2 / 2 * w_sq
-        out[0, m], out[2, m], out[3, m] = out[1, m] - f_star, gradient_sq, distance_sq
-        out[4, m], out[5, m] = scalar_spread(second[m] / n, data_sq), error_sq
+        out[0, m], out[2, m], out[5, m] = out[1, m] - f_star, gradient_sq, distance_sq
+        out[4, m], out[3, m] = scalar_spread(second[m] / n, data_sq), error_sq
     return out
 
 
@@ -143,8 +143,8 @@ def closed_form(form: Any, iterates: ndarray, directions: ndarray, f_star: float
                 gap, gradient_sq = gap + slope * delta, gradient_sq + slope * slope
                 distance_sq, error_sq = distance_sq + delta * delta, error_sq + error * error
                 store(deltas, (m - first) * d + c, delta)
-            out[0, m], out[2, m], out[3, m] = lane_sum(gap) / 2, lane_sum(gradient_sq), lane_sum(distance_sq)
-            out[1, m], out[5, m] = f_star + out[0, m], lane_sum(error_sq)
+            out[0, m], out[2, m], out[5, m] = lane_sum(gap) / 2, lane_sum(gradient_sq), lane_sum(distance_sq)
+            out[1, m], out[3, m] = f_star + out[0, m], lane_sum(error_sq)
 
         v0 = v1 = v2 = v3 = splat(0.0)
         at = 0

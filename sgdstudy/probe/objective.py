@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from sgdstudy.callbacks.replay import Replay, gradient, trained
 from sgdstudy.per_sample import NotExact, SampleNorms, audit
 from sgdstudy.per_sample.batches import sample_count, take
+from sgdstudy.probe.replay import Replay, gradient, trained
 
 COPIES = 4
 REAUDIT_GROWTH = 8

@@ -16,7 +16,7 @@ WORTH_A_CALL = 2**14
 
 
 @dataclass
-class Moments:
+class SampleSums:
     """Σ ‖g_i‖² and Σ g_i over `count` samples, without any penalty: that shifts every g_i alike."""
 
     count: int
@@ -24,18 +24,18 @@ class Moments:
     total: Tensor
 
     @classmethod
-    def of(cls, meter: SampleNorms, parameters: Sequence[Tensor], gain: float | Tensor) -> "Moments":
+    def of(cls, meter: SampleNorms, parameters: Sequence[Tensor], gain: float | Tensor) -> "SampleSums":
         """From a recorded pass in which each sample's share of the gradient was g_i / gain."""
         with plain_arithmetic():
             terms = meter.terms(parameters)
             norms = Norms.of(terms).each().sum()
             return cls(meter.layout.batch_size, norms * gain**2, total(terms, parameters) * gain)
 
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.count + other.count, self.norms + other.norms, self.total + other.total)
+    def __add__(self, other: "SampleSums") -> "SampleSums":
+        return SampleSums(self.count + other.count, self.norms + other.norms, self.total + other.total)
 
-    def widest(self) -> "Moments":
-        return Moments(self.count, widest(self.norms), widest(self.total))
+    def widest(self) -> "SampleSums":
+        return SampleSums(self.count, widest(self.norms), widest(self.total))
 
     def scatter(self) -> Tensor:
         """Σ ‖g_i − ḡ‖² = Σ ‖g_i‖² − ‖Σ g_i‖² / count."""

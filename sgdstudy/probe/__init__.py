@@ -1,0 +1,1 @@
+"""Readings from an ordinary LightningModule: hooks, extra passes, the kind of its loss, and full data."""

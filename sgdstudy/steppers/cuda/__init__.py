@@ -1,0 +1,1 @@
+"""The Triton kernel, and CUDA graphs."""
