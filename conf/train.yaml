@@ -19,6 +19,7 @@ seed: 0
 measure:
   every: auto # exact metrics every N steps
   exact_curve: auto # ridge: the exact expected curve; auto skips it where it would be slow
+bounds: [] # dotted names of your own Bound objects
 device: auto # cpu or cuda
 dtype: auto # float64 for convex problems, float32 for networks
 loop: blocks # plain runs one seed in an ordinary Lightning module

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sgdstudy.errors import InputError, Interrupted
-    from sgdstudy.problems import CNN, MLP, Logistic, Network, Ridge
+    from sgdstudy.problems import CNN, MLP, LinearModel, Logistic, Network, Problem, Ridge
     from sgdstudy.report.figures import plot
     from sgdstudy.runs.run import Run
     from sgdstudy.runs.sweep import Sweep, load
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 HOMES = {
     "errors": ("InputError", "Interrupted"),
-    "problems": ("CNN", "MLP", "Logistic", "Network", "Ridge"),
+    "problems": ("CNN", "MLP", "LinearModel", "Logistic", "Network", "Problem", "Ridge"),
     "report.figures": ("plot",),
     "runs.run": ("Run",),
     "runs.sweep": ("Sweep", "load"),
@@ -29,8 +29,8 @@ HOMES = {
     "training.train": ("train",),
 }
 __all__ = [
-    "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "Logistic", "Network", "PlainModule",
-    "Ridge", "Run", "Study", "Sweep", "load", "plot", "train",
+    "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "LinearModel", "Logistic", "Network",
+    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "train",
 ]  # fmt: skip
 
 

@@ -41,6 +41,8 @@ TABLE = (
     Metric("noise_scale", "Noise scale", "variance", MEASURED, VARIANCE, per_seed=False),
     Metric("heldout_loss", "Held-out loss", "heldout", SNAPSHOTS, GAP, final=True),
     Metric("heldout_accuracy", "Held-out accuracy", "heldout", SNAPSHOTS, GAP, final=True),
+    Metric("theta_1", "First of two weights", "weights", SNAPSHOTS, None, optional=True),
+    Metric("theta_2", "Second of two weights", "weights", SNAPSHOTS, None, optional=True),
     Metric("two_batch_variance", "Variance from two batches", "variance", UPDATES, VARIANCE, False, optional=True),
     Metric("smoothed_noise_scale", "Noise scale over 100 steps", "variance", UPDATES, VARIANCE, False, optional=True),
 )

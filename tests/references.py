@@ -131,12 +131,8 @@ def follow(problem, run, replica, make_optimizer=torch.optim.SGD, measure=True):
 
 
 def train_with_weights(problem, *arguments, **settings):
-    from sgdstudy.experiments.batch_variance import LastWeights
-
-    last = LastWeights()
-    return sgdstudy.train(
-        problem, *arguments, callbacks=[last], **{"dtype": "float64", "device": "cpu"} | settings
-    ), last.theta.cpu()
+    run = sgdstudy.train(problem, *arguments, **{"dtype": "float64", "device": "cpu"} | settings)
+    return run, torch.from_numpy(run.weights)
 
 
 def assert_same_tables(a, b, tolerance=1e-10):

@@ -208,3 +208,15 @@ def test_a_flat_hessian_does_not_stop_a_run():
     constant = sgdstudy.Network(nn.Linear(5, 1), *make_data("ridge"), loss=lambda z, y: 0 * z + 1)
     with pytest.raises(InputError, match=r"Give schedule\.lr"):
         sgdstudy.train(constant)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "binary"])
+@pytest.mark.parametrize("narrow", [True, False])
+def test_collinear_columns_leave_f_star_as_it_was(kind, narrow, monkeypatch):
+    make = sgdstudy.Ridge if kind == "ridge" else sgdstudy.Logistic
+    monkeypatch.setattr(spectrum, "MAX_DENSE_WIDTH", 100 if narrow else 2)
+    for seed in range(30):
+        X, y = make_data(kind, seed=seed)
+        once, twice = make(X, y, l2=0), make(np.column_stack([X, X[:, 0]]), y, l2=0)
+        assert twice.constants.f_star == pytest.approx(once.constants.f_star, abs=1e-9)
+        assert twice.optimum is None if once.optimum is None else twice.optimum[0] == pytest.approx(twice.optimum[-1])

@@ -225,3 +225,11 @@ def test_the_report_command_reads_what_is_there(schedules, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["sgdstudy-report", str(copy / "schedule=constant,seed=0/tensorboard")])
     with pytest.raises(SystemExit, match="holds no run"):
         report.main()
+
+
+def test_a_sweep_without_some_meters_still_has_its_report(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    left_out = ["~callbacks.suboptimality", "~callbacks.gradient_variance"]
+    assert command("-m", *SMALL, *left_out, "batch=2,4", "schedule.lr=0.01,900", f"hydra.sweep.dir={tmp_path}") == 0
+    table = sgdstudy.load(tmp_path).table
+    assert list(table["status"]) == ["finished", "diverged"] * 2 and "grad_norm_sq" in table and "loss" not in table

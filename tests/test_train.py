@@ -1,18 +1,20 @@
 """`train`: schedules, tables, loggers, divergence and bad input."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from references import make_data, make_problem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sgdstudy
-from sgdstudy import InputError, data, schedules
+from sgdstudy import InputError, callbacks, data, schedules
 from sgdstudy.theory import facts
 
 TAU = np.arange(40)
@@ -206,3 +208,27 @@ def test_the_meters_do_not_share_a_name_with_the_modules_own_log(tmp_path):
     lightning.Trainer(logger=logger, callbacks=[meter], log_every_n_steps=1, **options).fit(module)
     table = pd.read_csv(tmp_path / "metrics.csv")
     assert table["batch_loss"].dropna().tolist() == [-1] * 6 and (table["sgdstudy/batch_loss"].dropna() > 0).sum() == 6
+
+
+@pytest.mark.parametrize("loop", ["blocks", "plain"])
+def test_the_meters_are_real_under_train(loop, tmp_path):
+    meter = callbacks.GradientVariance()
+    train = partial(sgdstudy.train, make_problem("ridge"), steps=20, batch=8, loop=loop)
+    run = train(callbacks=[meter])
+    assert meter.history["variance"] == run.steps["variance"].to_dict() and "loss" not in meter.history
+    for kept in (callbacks.GradientNorm, callbacks.Suboptimality):
+        alone = train(meters=[kept()], out=tmp_path / kept.kind, report=loop == "blocks")
+        assert set(alone.steps.dropna(axis=1, how="all")) & set(meter.names) == set()
+        assert not [tag for tag in scalars(alone.folder) if tag.startswith("variance")]
+        name = kept().names[0]
+        np.testing.assert_array_equal(alone.steps[name], run.steps[name])
+    for idle in (callbacks.GradientNorm(every=5), callbacks.GradientNorm([1]), callbacks.Suboptimality(f_star=7)):
+        with pytest.raises(InputError, match="no effect here"):
+            train(callbacks=[idle])
+
+
+def test_model_checkpoint_saves_the_weights(tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="suboptimality")
+    run = sgdstudy.train(make_problem("ridge"), steps=20, seeds=3, callbacks=[saver])
+    np.testing.assert_array_equal(torch.load(saver.best_model_path)["state_dict"]["theta"], run.weights)
+    assert saver.best_model_score == run.final("suboptimality")[0]

@@ -102,6 +102,7 @@ def train_arguments(config: Node) -> dict[str, Any]:
         "measure_every": config["measure"]["every"],
         "exact_curve": config["measure"]["exact_curve"],
         "logger": each("logger"),
+        "bounds": [target("bounds", {"_target_": name}) for name in config.get("bounds") or ()],
         "meters": [],  # The config lists them among the callbacks.
         "callbacks": each("callbacks"),
     }

@@ -5,11 +5,11 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from lightning import Callback
+import torch
 from torch import Tensor
 
 from sgdstudy.experiments.draws import Frozen
-from sgdstudy.experiments.lab import Lab, Outcome, slug
+from sgdstudy.experiments.lab import Lab, NotApplicable, Outcome, slug
 from sgdstudy.problems import Problem
 from sgdstudy.report.charts import Chart, Line
 from sgdstudy.sampling import Sampler
@@ -21,15 +21,10 @@ SLOPE_TOLERANCE = 0.03
 X, Y = "batch size b", "E‖g − ∇F‖²"
 
 
-class LastWeights(Callback):
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.theta: Tensor = module.theta
-
-
 def weights_after(lab: Lab, problem: Problem, steps: int) -> Tensor:
-    last = LastWeights()
-    lab.train(problem, steps=steps, seeds=1, measure_every=steps, callbacks=[last])
-    return last.theta[0]
+    if (weights := lab.train(problem, steps=steps, seeds=1, measure_every=steps).weights) is None:
+        raise NotApplicable("Training diverged at the automatic step, so there is no θ to freeze.")
+    return torch.from_numpy(weights[0])
 
 
 def curve(frozen: Frozen, sampler: Sampler, batches: list[int], streams: Iterator[int]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from sgdstudy.experiments.lab import Lab, Outcome
 from sgdstudy.experiments.toys import Saddle
 from sgdstudy.report.charts import STEP, Chart, Line
 from sgdstudy.report.figures import measured
+from sgdstudy.report.paths import path_lines
 from sgdstudy.schedules import Constant
 from sgdstudy.theory.statistics import EQUALITY_ERRORS
 from sgdstudy.verdicts import VIOLATED
@@ -50,7 +51,9 @@ def run(lab: Lab, lr: float, noise: float, steps: int, seeds: int) -> Outcome:
         measured(free, "suboptimality", "noise in x and y"),
         measured(stuck, "suboptimality", "noise in x alone", 1),
     ]
+    paths = [*path_lines(free, "noise in x and y", 0), *path_lines(stuck, "noise in x alone", 1)]
     outcome.charts = [
+        Chart("saddle_paths", "Paths over F", "x", "y", paths, log_x=False, log_y=False, contours=free.info.landscape),
         Chart(
             "saddle_growth",
             "Leaving the saddle",

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sgdstudy.problems import Constants, Problem, Ridge
-from sgdstudy.problems.base import Moments, Rows, norm_sq
-from sgdstudy.problems.features import take
+from sgdstudy.problems.base import Moments, Rows, norm_sq, take
 
 SPREAD = "ridge with curvature on 21 scales"
 
@@ -30,10 +29,11 @@ class Saddle(Problem):
     """
 
     size, sample_cost, sample_width = 2, 10.0, 8
+    capturable = True
 
     def __init__(self, variances: tuple[float, float]) -> None:
         signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
-        super().__init__(signs * np.sqrt(variances), np.zeros(4), l2=0.0, heldout=None)
+        super().__init__(signs * np.sqrt(variances), np.zeros(4))
 
     @cached_property
     def constants(self) -> Constants:
@@ -42,11 +42,8 @@ class Saddle(Problem):
     def initial(self) -> Tensor:
         return torch.tensor([1.0, 0.0], dtype=self.dtype).to(self.device)
 
-    def load_tensors(self) -> None:
-        self.noise = torch.tensor(self.X, dtype=self.dtype).to(self.device)
-
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
-        (x, y), e = theta.T, take(self.noise, rows)
+        (x, y), e = theta.T, take(self.inputs, rows)
         gradients = torch.stack([x, -y.sin()], 1)[:, None] + e
         loss = x**2 / 2 + y.cos() + (e.mean(-2) * theta).sum(1)
         return Moments(loss, gradients.mean(1), norm_sq(gradients).mean(1))

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.per_sample import linear_norms
 from sgdstudy.per_sample.gradients import Norms, total
-from sgdstudy.problems.base import Moments, Rows, checked_splits
-from sgdstudy.problems.features import take
+from sgdstudy.problems.base import Moments, Rows, checked_splits, take
 from sgdstudy.problems.network import Network, trainable
 
 aten = torch.ops.aten

@@ -1,11 +1,8 @@
-"""What every problem offers: F(θ) = mean_i f_i(θ), with f_i = ℓ_i + (l2/2)‖θ‖².
-
-θ is flat, and many are handled at once, as [replicas, parameters]. A subclass gives `moments`,
-`outputs`, `constants` and its sizes; batch and full-data statistics follow here.
-"""
+"""What every problem offers: F(θ) = mean_i f_i(θ), with f_i = ℓ_i + (l2/2)‖θ‖²."""
 
 import copy
 import hashlib
+from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +15,7 @@ from sgdstudy.constants import Constants
 from sgdstudy.data import checked_arrays
 from sgdstudy.data.arrays import checked_features
 from sgdstudy.errors import InputError, require_number
-from sgdstudy.readings import spread
+from sgdstudy.readings import spread, to_device_of
 
 Rows = Tensor | slice  # A batch for each replica, [replicas, b], or a run of rows that all share.
 
@@ -30,6 +27,13 @@ class Moments(NamedTuple):
     gradient: Tensor
     norm_sq: Tensor  # mean ‖∇ℓ_i‖²
     gap: Tensor | None = None  # mean of ℓ_i(θ) − ℓ_i(θ*) − ⟨∇ℓ_i(θ*), θ − θ*⟩
+
+
+def take(values: Tensor, rows: Rows) -> Tensor:
+    """values[rows], by the faster `index_select`: [replicas, b, …] for batches, and [b, …] for a slice."""
+    if isinstance(rows, slice):
+        return values[rows]
+    return values.index_select(0, rows.reshape(-1)).view(*rows.shape, *values.shape[1:])
 
 
 def norm_sq(vectors: Tensor) -> Tensor:
@@ -52,46 +56,67 @@ def checked_splits(X: Any, y: Any, heldout: Any, classify: bool) -> tuple[Any, n
     return X, codes[: X.shape[0]], (other_X, codes[X.shape[0] :])
 
 
-class Problem:
-    convex = False
-    is_quadratic = False
-    optimum: Any = None
-    classify: bool
+class Problem(ABC):
+    """An objective over n rows. θ is flat, and many are handled at once, as [replicas, parameters].
+
+    A subclass passes its data to `__init__`, and must give `size`, `initial`, `constants` and `moments`.
+    Batch and full-data statistics follow from those. A run computes on a copy made by `to`, in which
+    `load_tensors` has put the data on `device` in `dtype`: by default as `inputs` and `targets`.
+
+    It may also give:
+    - `convex = True`, for the convex claims. Those that need θ* also need `optimum`, and the `Constants`
+      that describe it;
+    - `heldout`, for held-out metrics;
+    - `as_module`, `summed_loss` and `batch_tensors`, for loop=plain and for torch's own optimisers;
+    - the costs below, from which "auto" decides how many seeds to run and how often to measure.
+    """
+
+    size: int  # Parameters in θ.
+    classify: bool  # For the command line: whether the target holds classes. It assumes so if this is not set.
+    convex = False  # Whether each f_i is.
     smooth = True
-    capturable = True  # Whether a step can be replayed as a CUDA graph.
+    is_quadratic = False
+    optimum: Any = None  # θ*, as an array.
     dtype = torch.float64
     device = torch.device("cpu")
-    looped = False  # Whether `moments` takes the replicas one at a time.
-    size: int  # Parameters in θ.
-    sample_cost: float  # Rough nanoseconds of one core for one sample's gradient.
-    sample_width: int  # Rough count of the numbers held for one sample of one replica.
+
+    sample_cost = 100.0  # Rough nanoseconds of one core for one sample's gradient.
+    sample_width = 64  # Rough count of the numbers held for one sample of one replica.
     sample_gradient = 0  # The numbers of one sample's own gradient that are built.
+    looped = False  # Whether `moments` takes the replicas one at a time.
+    capturable = False  # Whether `moments` reads nothing back, so that it can be replayed as a CUDA graph.
     sparse = False
 
-    def __init__(self, X: Any, y: np.ndarray, l2: float, heldout: tuple[Any, Any] | None) -> None:
+    def __init__(self, X: Any, y: np.ndarray, l2: float = 0.0, heldout: tuple[Any, Any] | None = None) -> None:
         self.X, self.y, self.heldout_data = X, y, heldout
         self.n = X.shape[0]
         self.l2 = require_number("problem.l2", l2, zero=True)
         self.data_settings: dict[str, Any] = {"name": "arrays"}
         self.data_notes: tuple[str, ...] = ()
 
-    @cached_property
+    @property
+    @abstractmethod
     def constants(self) -> Constants:
-        raise NotImplementedError
+        """They describe F with its penalty, and θ_0. Make it a `cached_property`: it is read often."""
 
+    @abstractmethod
     def initial(self) -> Tensor:
-        raise NotImplementedError
+        """θ_0, as [parameters]."""
 
+    @abstractmethod
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
-        raise NotImplementedError
+        """Means of ℓ_i over `rows`, without the penalty, in new tensors. `take` picks the rows."""
+
+    def load_tensors(self) -> None:
+        self.inputs, self.targets = (torch.tensor(each, dtype=self.dtype).to(self.device) for each in (self.X, self.y))
 
     def heldout(self, theta: Tensor) -> dict[str, Tensor]:
         """`heldout_loss`, without the penalty, and `heldout_accuracy` for a classifier."""
-        raise NotImplementedError
+        return {}
 
     def as_module(self) -> torch.nn.Module:
         """An ordinary module at θ_0 on the CPU, whose trainable parameters, in order, make up θ."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} has no as_module. Use loop=blocks and a built-in optimizer.")
 
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Σ ℓ_i from the outputs of `as_module()`."""
@@ -99,11 +124,7 @@ class Problem:
 
     def batch_tensors(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The inputs and targets of `rows`, for `as_module()`, on the CPU."""
-        raise NotImplementedError
-
-    def load_tensors(self) -> None:
-        """Put what `moments` needs on `self.device`, in `self.dtype`."""
-        raise NotImplementedError
+        return torch.tensor(self.X[rows.numpy()], dtype=dtype), torch.tensor(self.y[rows.numpy()], dtype=dtype)
 
     @property
     def built_in(self) -> bool:
@@ -116,6 +137,7 @@ class Problem:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
         """A copy that computes on `device`. It shares the data and constants, and is for one thread."""
+        _ = self.constants  # Found once, and shared by each copy.
         placed = copy.copy(self)
         placed.device, placed.dtype = device, dtype
         placed.load_tensors()
@@ -155,6 +177,11 @@ class Problem:
             loss, gradient_sq = loss.add_(norm_sq(theta), alpha=self.l2 / 2), norm_sq(gradient)
         return gradient, torch.stack([loss, gradient_sq, second, data_sq] + ([] if gap is None else [gap]))
 
+    def at_snapshot(self, theta: Tensor) -> dict[str, Tensor]:
+        """The held-out metrics, and θ itself where its path can be drawn."""
+        found = self.heldout(theta) if self.heldout_data else {}
+        return found | ({"theta_1": theta[:, 0], "theta_2": theta[:, 1]} if self.size == 2 else {})
+
     def exact(self, theta: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """∇F and the exact metrics of each θ, in float64."""
         at_once, rows = self.tile(len(theta))
@@ -170,5 +197,8 @@ class Problem:
         variance = spread(second, norm_sq(gradient))
         gradient.add_(theta, alpha=self.l2)
         loss.add_(norm_sq(theta), alpha=self.l2 / 2)
-        gap = loss - self.constants.f_star
-        return gradient, {"loss": loss, "suboptimality": gap, "grad_norm_sq": norm_sq(gradient), "variance": variance}
+        metrics = {"loss": loss, "suboptimality": loss - self.constants.f_star}
+        metrics |= {"grad_norm_sq": norm_sq(gradient), "variance": variance}
+        if self.optimum is not None:
+            metrics["distance_sq"] = norm_sq(theta - to_device_of(np.ravel(self.optimum).astype(float), theta))
+        return gradient, metrics

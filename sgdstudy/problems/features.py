@@ -9,16 +9,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from sgdstudy.problems.base import Rows
+from sgdstudy.problems.base import Rows, take
 
 Pullback = Callable[[Tensor], Tensor]
-
-
-def take(values: Tensor, rows: Rows) -> Tensor:
-    """values[rows], by the faster `index_select`."""
-    if isinstance(rows, slice):
-        return values[rows]
-    return values.index_select(0, rows.reshape(-1)).view(*rows.shape, *values.shape[1:])
 
 
 class DenseFeatures:

@@ -1,8 +1,9 @@
-"""Ridge and logistic regression. θ is an [outputs, d] matrix, flattened, and starts at 0.
+"""Ridge and logistic regression. θ is an [outputs, d] matrix, flattened.
 
 With z_i = θx_i and r_i = ∂ℓ/∂z_i:  ∇ℓ_i = r_i x_iᵀ  and  ‖∇ℓ_i‖² = ‖r_i‖²‖x_i‖².
 """
 
+import hashlib
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch import Tensor
 
 from sgdstudy.errors import InputError
 from sgdstudy.problems import optimum, spectrum
-from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits, norm_sq
-from sgdstudy.problems.features import features, take
+from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits, norm_sq, take
+from sgdstudy.problems.features import features
 from sgdstudy.problems.losses import BINARY, LOSSES, MULTINOMIAL, SQUARED
 
 EPSILON = float(np.finfo(float).eps)
@@ -25,11 +26,24 @@ NO_MINIMISER = (
 )
 
 
+def checked_start(initial: Any, size: int) -> np.ndarray:
+    try:
+        given = initial.detach().cpu() if isinstance(initial, Tensor) else 0.0 if initial is None else initial
+        start = np.broadcast_to(np.asarray(given, float).ravel(), size).copy()
+    except (TypeError, ValueError):
+        start = np.array(np.nan)
+    if not np.isfinite(start).all():
+        raise InputError(f"problem.initial={initial!r:.60} is no start. Give {size} finite numbers, or one for all.")
+    return start
+
+
 class Linear(Problem):
     convex = True
     classify: bool
 
-    def __init__(self, X: Any, y: Any, l2: float = 0.1, heldout: tuple[Any, Any] | None = None) -> None:
+    def __init__(
+        self, X: Any, y: Any, l2: float = 0.1, heldout: tuple[Any, Any] | None = None, initial: Any = None
+    ) -> None:
         X, y, heldout = checked_splits(X, y, heldout, self.classify)
         if X.ndim != 2 or y.ndim != 1:
             raise InputError(
@@ -43,6 +57,7 @@ class Linear(Problem):
         self.loss = LOSSES[SQUARED if not self.classify else BINARY if classes == 2 else MULTINOMIAL]
         self.outputs, self.d = (classes if classes > 2 else 1), X.shape[1]
         self.size = self.outputs * self.d
+        self.theta_0 = checked_start(initial, self.size)
         self.row_sq = (X * X).sum(axis=1) if self.sparse else np.einsum("ij,ij->i", X, X)
         if not 0 < self.row_sq.max() < 1e100:
             raise InputError(
@@ -56,7 +71,17 @@ class Linear(Problem):
         self.prepared: dict[str, Any] = {}  # What steppers derive from the data, for every copy to share.
 
     def initial(self) -> Tensor:
-        return torch.zeros(self.size, dtype=self.dtype, device=self.device)
+        return torch.tensor(self.theta_0, dtype=self.dtype).to(self.device)
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        """θ_0 as [outputs, d]. Every constant follows it, also where a subclass overrides `initial`."""
+        return self.initial().detach().cpu().double().numpy().reshape(self.outputs, self.d)
+
+    def settings(self) -> dict[str, Any]:
+        start = self.start.ravel()
+        shown = start if self.size <= 100 else hashlib.sha256(start.tobytes()).hexdigest()[:16]
+        return super().settings() | ({"initial": shown} if start.any() else {})
 
     @cached_property
     def eigen(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -65,17 +90,19 @@ class Linear(Problem):
 
     @cached_property
     def solution(self) -> optimum.Solution:
-        """Where many θ minimise F, the shortest: SGD from 0 never leaves the span of the rows."""
+        """Where many θ minimise F, the nearest to θ_0: SGD moves only within the span of the rows."""
         narrow = self.d <= spectrum.MAX_DENSE_WIDTH
         arguments = self.X, self.y, self.loss, self.l2
         with threadpool_limits(1, "openmp"):  # Idle PyTorch threads would spin against NumPy's.
-            found = optimum.solve(*arguments, self.outputs, precondition=narrow or self.l2 > 0)
+            first = 0 * self.start if narrow or self.l2 > 0 else self.start
+            found = optimum.solve(*arguments, first, precondition=narrow or self.l2 > 0)
         if self.l2 > 0 or not narrow:
             return found
         null = spectrum.null_space(spectrum.gram(self.X))
-        theta = found.point.theta - found.point.theta @ null @ null.T
-        theta -= theta.mean(0) if self.outputs > 1 else 0
-        return found._replace(point=optimum.evaluate(*arguments, theta))
+        move = found.point.theta - self.start
+        move -= move @ null @ null.T
+        move -= move.mean(0) if self.outputs > 1 else 0
+        return found._replace(point=optimum.evaluate(*arguments, self.start + move))
 
     @property
     def optimum(self) -> np.ndarray | None:
@@ -85,17 +112,17 @@ class Linear(Problem):
 
     @cached_property
     def constants(self) -> Constants:
-        at, decrement, exists = self.solution
+        at, decrement, exists, _ = self.solution
         top = self.eigen[0][-1] if self.eigen else spectrum.largest_eigenvalue(self.X)
         mu, notes = self.l2, []
-        if not self.classify and self.eigen and self.eigen[0][0] > self.d * EPSILON * top:
+        if self.is_quadratic and self.eigen and self.eigen[0][0] > self.d * EPSILON * top:
             mu += self.eigen[0][0]
         if not exists:
             notes.append(NO_MINIMISER)
         elif mu == 0:
             notes.append(
-                "With no penalty F is not known to be strongly convex: μ = 0, θ* is the shortest "
-                "minimiser, and the error of F* is Newton's estimate, not a bound."
+                "With no penalty F is not known to be strongly convex: μ = 0, θ* is the minimiser "
+                "nearest θ_0, and the error of F* is Newton's estimate, not a bound."
             )
         # F − F* ≤ ‖∇F‖²/(2μ), and F itself is rounded.
         error = np.sum(at.gradient**2) / (2 * mu) if mu > 0 else 2 * decrement
@@ -106,17 +133,17 @@ class Linear(Problem):
             L_max=float(self.loss.curvature * self.row_sq.max() + self.l2),
             mu=float(mu),
             f_star=at.value,
-            f_star_error=float(error + 4 * EPSILON * at.value),
+            f_star_error=float(error + 4 * EPSILON * abs(at.value)),
             variance_at_optimum=variance if exists else None,
-            initial_distance_sq=float(np.sum(at.theta**2)) if exists else None,
-            initial_loss=optimum.evaluate(self.X, self.y, self.loss, self.l2, 0 * at.theta).value,
+            initial_distance_sq=float(np.sum((at.theta - self.start) ** 2)) if exists else None,
+            initial_loss=optimum.evaluate(self.X, self.y, self.loss, self.l2, self.start).value,
             notes=tuple(notes),
         )
 
     @cached_property
     def quadratic(self) -> spectrum.Quadratic | None:
         """Ridge's closed form, unless a pass over the data is cheaper, or H is too near singular."""
-        if self.classify or self.eigen is None or self.d**2 > 4 * self.X.size:
+        if not self.is_quadratic or self.eigen is None or self.d**2 > 4 * self.X.size:
             return None
         s, basis = self.eigen
         if s[0] + self.l2 < 1e-7 * s[-1]:
@@ -140,7 +167,7 @@ class Linear(Problem):
         return super().tile(replicas)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Any:
-        _ = self.constants, self.quadratic, self.row_table  # Solved once, and shared by each copy.
+        _ = self.quadratic, self.row_table, self.start  # Solved once, and shared by each copy.
         return super().to(device, dtype)
 
     def load_tensors(self) -> None:
@@ -162,7 +189,7 @@ class Linear(Problem):
         second = (residual.square().sum(1) * table[..., 1, :]).mean(-1)
         if isinstance(rows, slice):
             return Moments(loss, gradient, second)
-        if self.classify:
+        if not self.is_quadratic:
             gap = loss - (table[:, 2] + (table[:, 3:] * z).sum(1)).mean(-1)
         else:
             gap = norm_sq(residual[:, 0] - table[:, 3]) / (2 * z.shape[-1])
@@ -170,18 +197,14 @@ class Linear(Problem):
         return Moments(loss, gradient, second, gap)
 
     def exact(self, theta: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        delta, constants = theta - self.theta_star, self.constants
-        if self.quadratic:
-            basis, h, noise, cross = self.closed_form
-            delta = delta @ basis
-            slope, gap = h * delta, delta.square() @ h / 2
-            variance = ((delta @ noise + 2 * cross) * delta).sum(1) + (constants.variance_at_optimum or 0)
-            gradient = slope @ basis.T
-            metrics = {"loss": gap + constants.f_star, "suboptimality": gap, "grad_norm_sq": norm_sq(slope)}
-            metrics["variance"] = variance.clamp(min=0)
-        else:
-            gradient, metrics = super().exact(theta)
-        return gradient, metrics | ({"distance_sq": norm_sq(delta)} if self.solution.exists else {})
+        if not self.quadratic:
+            return super().exact(theta)
+        (basis, h, noise, cross), constants = self.closed_form, self.constants
+        delta = (theta - self.theta_star) @ basis
+        slope, gap = h * delta, delta.square() @ h / 2
+        variance = ((delta @ noise + 2 * cross) * delta).sum(1) + (constants.variance_at_optimum or 0)
+        metrics = {"loss": gap + constants.f_star, "suboptimality": gap, "distance_sq": norm_sq(delta)}
+        return slope @ basis.T, metrics | {"grad_norm_sq": norm_sq(slope), "variance": variance.clamp(min=0)}
 
     def heldout(self, theta: Tensor) -> dict[str, Tensor]:
         y, parts = self.heldout_y, []
@@ -195,7 +218,7 @@ class Linear(Problem):
 
     def as_module(self) -> torch.nn.Module:
         module = torch.nn.utils.skip_init(torch.nn.Linear, self.d, self.outputs, bias=False, dtype=self.dtype)
-        torch.nn.init.zeros_(module.weight)
+        module.weight.data.copy_(torch.from_numpy(self.start))
         return module
 
     def summed_loss(self, outputs: Tensor, y: Tensor) -> Tensor:

@@ -18,8 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sgdstudy.errors import InputError, require_number
 from sgdstudy.per_sample import NotExact, SampleNorms, audit
 from sgdstudy.per_sample.gradients import flatten
-from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits
-from sgdstudy.problems.features import take
+from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits, take
 from sgdstudy.problems.placed_loss import FollowOutputs
 
 SMOOTH_LOSSES = ("cross_entropy", "CrossEntropyLoss", "mse_loss", "MSELoss", "BCEWithLogitsLoss")
@@ -53,7 +52,6 @@ class Network(Problem):
 
     dtype = torch.float32
     looped = True
-    capturable = False  # A user's forward pass may read values back.
 
     def __init__(
         self,
@@ -156,10 +154,6 @@ class Network(Problem):
     def some_rows(self, count: int) -> tuple[Tensor, Tensor]:
         """Evenly spaced rows, for `self.module`."""
         return self.batch_tensors(torch.linspace(0, self.n - 1, count).long(), self.theta_0.dtype)
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> Any:
-        _ = self.constants  # Estimated once, here, and shared by each copy.
-        return super().to(device, dtype)
 
     def load_tensors(self) -> None:
         arrays = self.X, self.y, *(self.heldout_data or ())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, cg
 
-from sgdstudy.problems.losses import BINARY, MULTINOMIAL, Loss
+from sgdstudy.problems.losses import BINARY, MULTINOMIAL, OWN, SQUARED, Loss
 
 MAX_NEWTON_STEPS = 200
 MAX_CG_STEPS = 2000
@@ -29,6 +29,7 @@ class Solution(NamedTuple):
     point: Point
     decrement: float  # ∇FᵀH⁻¹∇F, about twice what F can still fall.
     exists: bool
+    converged: bool = True
 
 
 def evaluate(X: Any, y: np.ndarray, loss: Loss, l2: float, theta: np.ndarray) -> Point:
@@ -38,27 +39,36 @@ def evaluate(X: Any, y: np.ndarray, loss: Loss, l2: float, theta: np.ndarray) ->
     return Point(theta, float(value), residual @ X / len(y) + l2 * theta, losses, z, residual)
 
 
-def curvature(loss: Loss, y: np.ndarray, residual: np.ndarray, dtype: Any) -> tuple[np.ndarray, Callable[..., Any]]:
+def curvature(
+    loss: Loss, y: np.ndarray, at: Point, damping: float, dtype: Any
+) -> tuple[np.ndarray, Callable[..., Any]]:
     """The diagonal of ∂²ℓ/∂z², and its product with a change of z, all as [rows, outputs]."""
+    residual = at.residual
     if loss.code == MULTINOMIAL:
         p = np.ascontiguousarray(residual.T + (y[:, None] == np.arange(len(residual))), dtype)
         return p * (1 - p), lambda dz: p * (dz - np.einsum("nk,nk->n", p, dz)[:, None])
     weight = abs(residual.T) * (1 - abs(residual.T)) if loss.code == BINARY else np.ones_like(residual.T)
+    if loss.code == OWN and loss.second:  # It may be 0 on every row, as Huber's is far from θ*.
+        weight = loss.second(torch.tensor(at.z), torch.tensor(y)).numpy().T.clip(min=0) + damping * loss.curvature
     weight = weight.astype(dtype)
     return weight, lambda dz: weight * dz
 
 
-def newton_step(X: Any, y: np.ndarray, loss: Loss, l2: float, at: Point, squares: Any, rtol: float) -> np.ndarray:
+def newton_step(
+    X: Any, y: np.ndarray, loss: Loss, l2: float, at: Point, squares: Any, rtol: float, damping: float
+) -> np.ndarray:
     """Solve H·step = ∇F in X's precision. `squares` (X², or None) gives a diagonal preconditioner."""
-    weight, times = curvature(loss, y, at.residual, X.dtype)
+    weight, times = curvature(loss, y, at, damping, X.dtype)
     shape, n, length = at.theta.T.shape, len(y), np.linalg.norm(at.gradient)
 
     def hessian(flat: np.ndarray) -> np.ndarray:
-        return (X.T @ (times(X @ flat.reshape(shape)) / n)).ravel() + l2 * flat
+        return (X.T @ (times(X @ flat.reshape(shape)) / n)).ravel() + shift * flat
 
     # Scaling in full would scatter the many eigenvalues that a penalty leaves at l2.
     diagonal = np.ones(at.theta.size, X.dtype) if squares is None else 0.01 * (squares.T @ weight / n).ravel() + l2
     diagonal[diagonal <= 0] = 1.0
+    # Collinear columns make H singular, and rounding in ∇F would then send θ far along their null space.
+    shift = l2 or (0.0 if squares is None else 1e-12 * diagonal)
     H, M = (LinearOperator((len(diagonal),) * 2, f, dtype=X.dtype) for f in (hessian, lambda v: v / diagonal))
     with np.errstate(all="ignore"):  # Once ∇F is all rounding, it may lie where a singular H is 0.
         unit = (at.gradient.T / length).ravel().astype(X.dtype)
@@ -76,10 +86,12 @@ def line_search(point: Callable[[np.ndarray], Point], at: Point, step: np.ndarra
     return []
 
 
-def solve(X: Any, y: np.ndarray, loss: Loss, l2: float, outputs: int, precondition: bool) -> Solution:
+def solve(X: Any, y: np.ndarray, loss: Loss, l2: float, start: np.ndarray, precondition: bool) -> Solution:
     point = partial(evaluate, X, y, loss, l2)
-    at = point(np.zeros((outputs, X.shape[1])))
-    scale, first_slope, last, blend = at.value, np.linalg.norm(at.gradient) or 1.0, np.inf, at.residual
+    at, outputs = point(start), len(start)
+    first_slope, last, blend, damping = np.linalg.norm(at.gradient) or 1.0, np.inf, at.residual, 1.0
+    scale = max(abs(at.losses).mean(), (at.residual**2).mean() / (2 * loss.curvature))
+    unit = np.sqrt(scale / loss.curvature) / 2 if loss.code == OWN else 1.0  # A large change of z.
     # A large, well-conditioned problem gets its Newton directions in float32. F and ∇F never are.
     quick = X.size * outputs > 10**7 and l2 > 1e-6 * (X * X).sum() / len(y)
     rows = X.astype(np.float32) if quick else X
@@ -87,19 +99,22 @@ def solve(X: Any, y: np.ndarray, loss: Loss, l2: float, outputs: int, preconditi
     for _ in range(MAX_NEWTON_STEPS):
         # Far from θ* a rough solve is cheaper, and overshoots less.
         rough = float(np.clip((np.linalg.norm(at.gradient) / first_slope) ** 0.25, 1e-2, 0.5))
-        step = newton_step(rows, y, loss, l2, at._replace(residual=blend), squares, rough if l2 else 1e-6)
+        if not l2:  # With no preconditioner, do not solve for what is only rounding.
+            rough = 1e-6 if precondition else min(0.9, 1e-6 + 1e-14 * first_slope / (np.linalg.norm(at.gradient) or 1))
+        step = newton_step(rows, y, loss, l2, at._replace(residual=blend), squares, rough, damping)
         decrement = abs(float(np.sum(step * at.gradient)))
         if decrement <= (1e-20 if quick else 1e-29) * scale or last / 2 < decrement <= 1e-18 * scale:
             break
-        if l2 == 0 and loss.curvature < 1 and decrement < 1e-10:
+        if l2 == 0 and loss.code != SQUARED and decrement < 1.5e-10 * scale:
             # F has all but stopped falling. If Newton still moves the margins, θ is off to infinity.
             dz = X @ step.T
-            if np.max(np.ptp(dz, axis=1) if outputs > 1 else abs(dz)) > 0.3:
+            if np.max(np.ptp(dz, axis=1) if outputs > 1 else abs(dz)) > 0.3 * unit:
                 return Solution(at, decrement, exists=False)
         if not (found := line_search(point, at, step, slack=1e-13 * scale)):
             break
         (full, at), last = found, decrement
+        damping = max(damping / 10, 1e-14) if full is at else min(10 * damping, 1.0)
         # A long row that is well classified has no curvature, until a step flips it. So H is taken at
         # probabilities that remember where the full steps led. That fades once those are accepted.
         blend = at.residual + (0.2 if l2 else 0) * ((blend + full.residual) / 2 - at.residual)
-    return Solution(at, decrement, exists=True)
+    return Solution(at, decrement, exists=True, converged=decrement <= 1e-10 * scale)

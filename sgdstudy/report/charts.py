@@ -32,7 +32,7 @@ MOST_LEGEND_ROWS = 12
 
 @dataclass
 class Line:
-    """`kind` is measured (solid, in a band of ± 2 errors), points, theory (dashed) or guide (a slope).
+    """`kind` is measured (solid, in a band of ± 2 errors), points, path, theory (dashed) or guide (a slope).
 
     `colour` is a place in the palette, or a colour. Lines with no label stay out of the legend.
     """
@@ -55,6 +55,7 @@ class Chart:
     caption: str = ""
     log_x: bool = True
     log_y: bool = True
+    contours: dict[str, Any] | None = None  # `F` on the grid of `x` and `y`.
 
 
 class InlineFigure(Figure):
@@ -107,6 +108,8 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
     if line.kind == "points" or len(x) == 1:
         axes.plot(x, y, "o", markersize=4, zorder=3, **style)
         axes.vlines(x, low, y + reach, color=colour, linewidth=1)
+    elif line.kind == "path":
+        axes.plot(x, y, ".-", linewidth=0.8, markersize=2.5, **style)
     elif line.kind == "measured":
         axes.plot(x, y, linewidth=1.4, **style)
         axes.fill_between(x, low, y + reach, color=colour, alpha=0.2, linewidth=0)
@@ -120,6 +123,10 @@ def draw(chart: Chart) -> Figure:
         figure = InlineFigure(figsize=(7.2, 3.5))
         axes = figure.add_axes((0.115, 0.14, 0.6, 0.76))
         axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
+        if grid := chart.contours:
+            heights = np.array(grid["F"], dtype=float)
+            levels = np.unique(np.nanquantile(heights, np.linspace(0.08, 0.98, 12) ** 2))
+            axes.contour(grid["x"], grid["y"], heights, levels, colors="#b5b5b5", linewidths=0.6, linestyles="solid")
         dashes: dict[str, int] = {}
         for line in chart.lines:
             own = line.kind == "theory" and line.label

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from sgdstudy.metrics import METRICS
 from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
+from sgdstudy.report.paths import paths_chart
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory import facts
@@ -22,7 +23,7 @@ def file_name(label: str) -> str:
     return re.sub(r"[^a-z]+", "_", label.lower()).strip("_") or "bound"
 
 
-RUN_CHARTS = sorted({*METRICS, "noise_floor", *(file_name(bound.quantity.label) for bound in BOUNDS)})
+RUN_CHARTS = sorted({*METRICS, "noise_floor", "paths", *(file_name(bound.quantity.label) for bound in BOUNDS)})
 
 
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
@@ -136,7 +137,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
         bounds = sum(line.label.startswith("bound") for line in lines)
         shown = np.where(c.theory > run.smallest(c.units or ""), c.theory, np.nan)
         lines.append(Line(f"bound {claim.id}", c.steps, shown, kind="theory", colour=1 + bounds % 5))
-    return list(by_name.values())
+    return [*by_name.values(), *paths_chart(run)]
 
 
 def plot(result: Run | Sweep) -> dict[str, Figure]:

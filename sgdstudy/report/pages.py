@@ -22,6 +22,7 @@ def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, b
     if run.folder is None or len(run.steps) < 1:
         raise InputError(f"The run in {run.folder} has saved no rows yet. Let it run further, then try again.")
     claims = claims or check(run)
+    claims += [Claim(**vars(each)) for each in run.info.claims if each.id not in {claim.id for claim in claims}]
     sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)}
     sections[OTHERS] = Section("Single steps, the schedule and hitting times", name=OTHERS)
     findings = []

@@ -1,7 +1,9 @@
 """A run: two tables and a summary. Everything else that the product shows is a view of these."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sgdstudy.metrics import PER_SEED
-from sgdstudy.runs.summary import Summary
+from sgdstudy.runs.summary import DIVERGED, Summary
 
 
 @dataclass
@@ -20,6 +22,18 @@ class Run:
     seeds: pd.DataFrame = field(repr=False)
     info: Summary = field(repr=False)
     folder: Path | None = None
+    bounds: Sequence[Any] = field(default=(), repr=False)  # The user's own. A folder keeps only their verdicts.
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        """Each seed's last θ, as [seeds, parameters]. None if the run diverged, or its checkpoint is gone."""
+        from sgdstudy.runs.folder import load_checkpoint
+
+        checkpoint = load_checkpoint(self.folder) if self.folder and self.status != DIVERGED else None
+        if checkpoint is None:
+            return None
+        theta = np.concatenate([state["theta"].numpy() for state in checkpoint["groups"]])
+        return theta.repeat(self.info.config.seeds // len(theta), axis=0)
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -158,10 +158,11 @@ class Summary:
     slopes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
     exact_curve_skipped: str | None = None
+    landscape: dict[str, Any] | None = None  # With two parameters: `F` on the grid of `x` and `y`.
 
     def as_json(self) -> dict[str, Any]:
         constants = given(self.constants, "optimum", "critical_step", "exact_floor")
-        own = given(self, "exact_curve_skipped") | {
+        own = given(self, "exact_curve_skipped", "landscape") | {
             "config": given(self.config, "trainer"),
             "data": given(self.data),
             "problem": given(self.problem, "probes"),

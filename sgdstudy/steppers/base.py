@@ -45,7 +45,7 @@ class Stepper:
     def __init__(self, problem: Problem, plan: Plan, replicas: range) -> None:
         self.problem, self.plan = problem, plan
         self.keys = plan.sampler.keys(replicas).to(problem.device)
-        self.theta = problem.initial().repeat(len(replicas), 1)
+        self.theta = problem.initial().to(problem.device, problem.dtype).repeat(len(replicas), 1)
         self.total = torch.zeros_like(self.theta, dtype=torch.float64)
         self.room = 2**18 if problem.device.type == "cpu" else 2**25  # Numbers in a chunk's arrays.
 
@@ -104,9 +104,10 @@ class Stepper:
             pairs = zip(chosen, chunk.totals, strict=True)
             means = torch.cat([(total + chunk.iterates[i]) / int(steps[i] + 1) for i, total in pairs])
             yield Piece(("averaged_suboptimality",), self.gap(means.to(self.theta.dtype)))
-        if chosen and self.problem.heldout_data:
+        if chosen and (self.problem.heldout_data or self.problem.size == 2):
             iterates = torch.cat([chunk.iterates[i] for i in chosen])
-            yield Piece.of(self.problem.heldout(self.parameters(iterates)))
+            if found := self.problem.at_snapshot(self.parameters(iterates)):
+                yield Piece.of(found)
 
     def advance(self, start: int, stop: int) -> Iterator[Piece]:
         """Rows start … stop − 1 of each metric, in order. Row T has no update."""

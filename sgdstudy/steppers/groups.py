@@ -17,6 +17,7 @@ from torch import Tensor
 from sgdstudy import metrics
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Linear, Problem
+from sgdstudy.problems.losses import OWN
 from sgdstudy.readings import Readings, Series, to_device_of
 from sgdstudy.steppers.base import Piece, Stepper
 from sgdstudy.steppers.cpu.stepper import NumbaStepper
@@ -28,7 +29,7 @@ blas_controller = cache(ThreadpoolController)
 
 
 def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> bool:
-    kernel = isinstance(problem, Linear) and optimizer.plain
+    kernel = isinstance(problem, Linear) and problem.loss.code != OWN and optimizer.plain
     return kernel and device.type == "cpu" and dtype == torch.float64
 
 

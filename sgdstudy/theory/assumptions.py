@@ -68,7 +68,12 @@ SMOOTH = Assumption(
     "The network or its loss is not known to be smooth, as with ReLU or max pooling.",
 )
 CONVEX = Assumption("each f_i is convex", lambda e: e.convex, "The problem is not convex.")
-MINIMISER = Assumption("θ* exists", lambda e: e.d_0 is not None, "F has no minimiser.")
+MINIMISER = Assumption("θ* exists", lambda e: e.d_0 is not None and e.D2 >= 0, "F has no known minimiser.")
+BATCH_CONSTANTS = Assumption(
+    "each f_i is L_max-smooth",
+    lambda e: None not in (e.constants.L_max, e.constants.variance_at_optimum),
+    "The problem does not give L_max and V(θ*).",
+)
 CVX = (CONVEX, MINIMISER)
 STRONGLY = (
     *CVX,

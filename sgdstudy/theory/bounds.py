@@ -1,6 +1,7 @@
 """The bounds on SGD's three sequences: gradient norm s, suboptimality ε and squared distance d.
 
-To add one, add a `Bound` to BOUNDS. In `limit`, e is the run's `Evidence` and e.t the steps to bound.
+Every run checks BOUNDS, and any that `train` is given.
+In `limit`, e is the run's `Evidence` and e.t the steps to bound.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sgdstudy.errors import InputError
 from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption, rate_above, step_at_most
 from sgdstudy.theory.evidence import Evidence, iterate
@@ -120,7 +122,7 @@ def follows_switch(e: Evidence) -> bool:
 
 
 def gower_switch(e: Evidence) -> np.ndarray:
-    limit = 8 * e.noise / (e.mu**2 * e.t) + switch(e) ** 2 * e.d_0 / (np.e * e.t) ** 2
+    limit = 8 * e.noise / (e.mu**2 * e.t) + switch(e) ** 2 * (e.d_0 or 0) / (np.e * e.t) ** 2
     return np.where(e.t >= switch(e), limit, np.nan)
 
 
@@ -136,7 +138,7 @@ FULL_BATCH = Assumption("gradient descent", lambda e: e.deterministic, "The batc
 SWITCHES = Assumption("Gower's switching steps", follows_switch, "The schedule is not Gower's switching one.")
 
 # fmt: off
-BOUNDS = (
+BOUNDS = [
     Bound("grad-bound", "s̄_T ≤ (ε_0 + LG²S_2/2) / S_1", MEAN_GRADIENT, SMOOTH_G, gradient_bound),
     Bound("grad-const", "s̄_T ≤ ε_0/(ηT) + LG²η/2", MEAN_GRADIENT, (a.CONSTANT, *SMOOTH_G), gradient_bound),
     Bound("robbins-monro", "Σ η_k s_k ≤ ε_0 + LG²c²(1 + 1/(2p − 1))/2 for all T, so s̄_T → 0", MEAN_GRADIENT,
@@ -175,7 +177,8 @@ BOUNDS = (
     Bound("cvx-step", "Σ η_k ε_k / S_1 ≤ (d_0 + G²S_2) / (2S_1)", WEIGHTED_GAP, (*a.CVX, a.G),
           lambda e: (e.d_0 + e.G2 * e.S2) / (2 * e.S1)),
     Bound("handbook", "Σ η_k ε_k / S_1 ≤ (d_0 + 2σ_b²S_2) / S_1", WEIGHTED_GAP,
-          (*a.CVX, step_at_most("1/(4L_b)", lambda e: 1 / (4 * e.L_b))), lambda e: (e.d_0 + 2 * e.noise * e.S2) / e.S1),
+          (*a.CVX, a.BATCH_CONSTANTS, step_at_most("1/(4L_b)", lambda e: 1 / (4 * e.L_b))),
+          lambda e: (e.d_0 + 2 * e.noise * e.S2) / e.S1),
     Bound("cvx-avg", "ε̄_T ≤ D²/(2Tη_{T−1}) + G²S_1/(2T)", MEAN_GAP, (*a.CVX, a.G, a.D, a.NOT_RISING),
           lambda e: e.D2 / (2 * e.t * e.eta[e.t - 1]) + e.G2 * e.S1 / (2 * e.t)),
     Bound("cvx-poly", "ε̄_T ≤ D²T^{p−1}/(2c) + G²c/(2(1 − p)T^p)", MEAN_GAP,
@@ -192,15 +195,25 @@ BOUNDS = (
           (a.OFFSET, *SC_G, rate_above("2μβ", 2), a.CONTRACTS),
           lambda e: harmonic(e, e.d_0, e.G2 * e.beta**2 / (2 * e.mu * e.beta - 1))),
     Bound("contraction", "d_{τ+1} ≤ (1 − 2μη_τ(1 − η_τ L_b)) d_τ + 2η_τ²σ_b², iterated", DISTANCE,
-          (*a.STRONGLY, step_at_most("1/L_b", lambda e: 1 / e.L_b)), contraction),
-    Bound("gower-const", "d_τ ≤ (1 − μη)^τ d_0 + 2ησ_b²/μ", DISTANCE, (a.CONSTANT, *a.STRONGLY, a.HALF_L_B),
+          (*a.STRONGLY, a.BATCH_CONSTANTS, step_at_most("1/L_b", lambda e: 1 / e.L_b)), contraction),
+    Bound("gower-const", "d_τ ≤ (1 − μη)^τ d_0 + 2ησ_b²/μ", DISTANCE,
+          (a.CONSTANT, *a.STRONGLY, a.BATCH_CONSTANTS, a.HALF_L_B),
           lambda e: (1 - e.mu * e.c) ** e.t * e.d_0 + 2 * e.c * e.noise / e.mu),
     Bound("gower-switch", "d_τ ≤ 8σ_b²/(μ²τ) + 16K²d_0/(e²τ²) for τ ≥ 4K, with K = ⌈L_b/μ⌉", DISTANCE,
-          (*a.STRONGLY, SWITCHES), gower_switch),
+          (*a.STRONGLY, a.BATCH_CONSTANTS, SWITCHES), gower_switch),
     Bound("offset", "d_τ ≤ max{2β²σ_b²/(μβ − 1), γd_0} / (γ + τ)", DISTANCE,
-          (a.OFFSET, *a.STRONGLY, rate_above("μβ", 1), a.HALF_L_B),
+          (a.OFFSET, *a.STRONGLY, rate_above("μβ", 1), a.BATCH_CONSTANTS, a.HALF_L_B),
           lambda e: harmonic(e, e.d_0, 2 * e.beta**2 * e.noise / (e.mu * e.beta - 1))),
     Bound("staged", "k steps into a stage, d ≤ Φ + (1 − μη)^k (d_{start} − Φ), with Φ = 2ησ_b²/μ", DISTANCE,
-          (IN_STAGES, *a.STRONGLY, a.HALF_L_B), staged),
-)
+          (IN_STAGES, *a.STRONGLY, a.BATCH_CONSTANTS, a.HALF_L_B), staged),
+]
 # fmt: on
+
+
+def require_new_bounds(bounds: Any) -> list[Bound]:
+    bounds, taken = [bounds] if isinstance(bounds, Bound) else list(bounds), [bound.id for bound in BOUNDS]
+    for bound in bounds:
+        if not isinstance(bound, Bound) or bound.id in taken:
+            raise InputError(f"bounds has {getattr(bound, 'id', bound)!r}. Give Bound objects, each with a new id.")
+        taken.append(bound.id)
+    return bounds

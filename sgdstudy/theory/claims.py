@@ -114,7 +114,7 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain
 
 
 def check_bounds(e: Evidence) -> list[Claim]:
-    every: list[Bound | Inequality] = [*BOUNDS, *INEQUALITIES]
+    every: list[Bound | Inequality] = [*BOUNDS, *e.run.bounds, *INEQUALITIES]
     claims = [opened(each.id, each.statement, each.assumptions, e) for each in every]
     applicable = [(claim, each) for claim, each in zip(claims, every, strict=True) if not claim.reason]
     for claim, each in applicable:

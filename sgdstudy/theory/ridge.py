@@ -31,7 +31,8 @@ class ExactMoments:
         theta, residual = problem.solution.point.theta[0] @ basis, problem.solution.point.residual[0]
         self.i, self.j = i, j = np.triu_indices(problem.d)
         weight = np.where(i == j, 1.0, np.sqrt(2))
-        self.start = np.concatenate([weight * theta[i] * theta[j], -theta])
+        delta = problem.start[0] @ basis - theta
+        self.start = np.concatenate([weight * delta[i] * delta[j], delta])
         self.diagonal = np.flatnonzero(i == j)
 
         self.operator = np.zeros((len(i), len(i) + problem.d + 1))  # N = operator @ (M, m, 1)

@@ -10,7 +10,7 @@ from lightning import Callback
 
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.run import Run
-from sgdstudy.runs.summary import INTERRUPTED, Summary
+from sgdstudy.runs.summary import DIVERGED, INTERRUPTED, Summary
 from sgdstudy.runs.tensorboard import TensorBoard
 from sgdstudy.signals import IN_TRAINING, stop
 from sgdstudy.training import trainers
@@ -51,7 +51,9 @@ class Fitting:
             self.module.recorder.write([logger for logger in loggers if isinstance(logger, TensorBoard)], 0)
             if self.record.rows <= self.study.steps:
                 trainer.fit(self.module)
-        return self.run()
+        run = self.run()
+        run.weights = None if run.status == DIVERGED else self.module.theta.numpy().copy()
+        return run
 
     def run(self) -> Run:
         summary = replace(self.summary, status=self.supervisor.status, seconds=time.perf_counter() - self.started)

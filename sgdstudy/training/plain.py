@@ -120,7 +120,7 @@ class ProblemSource(Source):
         if self.plan.keep[step] == SNAPSHOT:
             mean = ((self.module.total + theta) / (step + 1)).to(theta.dtype)
             found |= {"averaged_suboptimality": problem.exact(mean)[1]["suboptimality"]} if problem.convex else {}
-            found |= problem.heldout(theta) if problem.heldout_data else {}
+            found |= problem.at_snapshot(theta)
         if update and problem.convex:
             self.module.total = self.module.total + theta
             if (gap := problem.moments(theta, self.plan.rows(self.key, step, step + 1)[0]).gap) is not None:

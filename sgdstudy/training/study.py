@@ -42,7 +42,9 @@ class Study:
             return default if value == AUTO else require_integer(name, value, alternative=AUTO)
 
         if not isinstance(problem, Problem):
-            raise InputError(f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, MLP, CNN or Network.")
+            raise InputError(
+                f"problem={problem!r:.60} is no problem. Give a Ridge, Logistic, Network or other Problem."
+            )
         self.problem, self.loop = problem, require_choice("loop", loop, ("blocks", "plain"))
         self.device, self.dtype = resolve_device(device, problem.sparse), resolve_dtype(dtype, problem.dtype)
         self.full = batch == "full"

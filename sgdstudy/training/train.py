@@ -21,6 +21,7 @@ from sgdstudy.runs.tensorboard import TensorBoard
 from sgdstudy.schedules import AUTO, Schedule
 from sgdstudy.signals import stop
 from sgdstudy.theory.assessment import assess
+from sgdstudy.theory.bounds import Bound, require_new_bounds
 from sgdstudy.training import devices, resume, sizing, trainers
 from sgdstudy.training.describe import describe
 from sgdstudy.training.fitting import Fitting
@@ -39,6 +40,7 @@ def train(
     seed: int = 0,
     measure_every: int | str = AUTO,
     exact_curve: bool | str = AUTO,
+    bounds: Sequence[Bound] = (),
     device: Any = AUTO,
     dtype: Any = AUTO,
     loop: str = "blocks",
@@ -63,6 +65,7 @@ def train(
     save_every = require_number("checkpoint_every", checkpoint_every, zero=True)
     if exact_curve not in (AUTO, True, False):
         raise InputError(f"measure.exact_curve={exact_curve!r} is not known. Choose auto, true or false.")
+    bounds = require_new_bounds(bounds)
     study = Study(
         problem, schedule, batch=batch, sampling=sampling, optimizer=optimizer, steps=steps, seeds=seeds, seed=seed,
         measure_every=measure_every, device=device, dtype=dtype, loop=loop,
@@ -75,7 +78,12 @@ def train(
     with disk.claim(written) if written else nullcontext(), devices.running_on(study.device):
         summary = describe(study, options, callbacks, command, stored=bool(folder))
         earlier = resume.earlier_run(folder, study, summary) if folder else None
-        if earlier and earlier.run.status != INTERRUPTED and earlier.run.info.config.steps == study.steps:
+        if (
+            earlier
+            and earlier.run.status != INTERRUPTED
+            and earlier.run.info.config.steps == study.steps
+            and not bounds
+        ):
             return earlier.run
         summary.seconds = time.perf_counter() - started
         if earlier:
@@ -86,6 +94,7 @@ def train(
         board = TensorBoard(folder / files.TENSORBOARD) if folder and True in loggers else None
         loggers = [each for each in (board, *loggers) if each and each is not True]
         run, claims = fitting.fit(options, callbacks, loggers, progress and first), []
+        run.bounds = bounds
         try:
             if run.status != INTERRUPTED:
                 claims = assess(run, problem, study.plan, sizing.curve_budget(exact_curve, study.cost, bool(folder)))

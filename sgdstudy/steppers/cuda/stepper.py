@@ -8,6 +8,7 @@ from sgdstudy import gpu
 from sgdstudy.errors import first_line
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Linear, Problem
+from sgdstudy.problems.losses import BINARY, SQUARED
 from sgdstudy.readings import to_device_of
 from sgdstudy.steppers.base import Chunk, Stepper, with_spread
 
@@ -26,7 +27,7 @@ class TritonStepper(Stepper):
 
     @staticmethod
     def suits(problem: Problem, plan: Plan) -> bool:
-        linear = isinstance(problem, Linear) and problem.outputs == 1 and not problem.sparse
+        linear = isinstance(problem, Linear) and problem.loss.code in (SQUARED, BINARY) and not problem.sparse
         fits = problem.size <= MAX_WIDTH and plan.batch.max() <= MAX_BATCH
         return bool(linear and fits and not gpu.triton_fault())
 
