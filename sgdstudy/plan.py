@@ -42,7 +42,7 @@ class Plan:
     @cached_property
     def checked(self) -> np.ndarray:
         """The updates at which the weights' move is measured, to be compared with `lr`."""
-        return np.unique(np.minimum([0, 1, self.steps // 2, self.steps], self.steps - 1))
+        return np.unique([0, self.steps // 2, self.steps - 1])
 
     @property
     def thinning(self) -> int:

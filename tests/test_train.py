@@ -74,6 +74,9 @@ def test_what_was_not_measured_is_null(tmp_path):
     assert table["variance_estimate"].null_count == 26
     assert run.steps.dropna(subset="loss")["step"].tolist() == [0, 10, 20, 25]
     assert run.steps.iloc[-1][["lr", "batch", "batch_loss", "batch_variance"]].isna().all()
+    edited = sgdstudy.train(make_problem("binary"), steps=3, seeds=1).steps
+    edited.loc[0, "heldout_loss"] = 1.0
+    assert edited["heldout_loss"][0] == 1 and edited["heldout_accuracy"].isna().all()
     loaded = sgdstudy.load(tmp_path)
     pd.testing.assert_frame_equal(loaded.steps, run.steps)
     pd.testing.assert_frame_equal(loaded.seeds, run.seeds)

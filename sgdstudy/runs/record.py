@@ -5,6 +5,7 @@ Means, errors and sums are taken on the device, and come to the host in one tran
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -100,17 +101,21 @@ class Record:
     def __init__(self, seeds: int = 1, capacity: int = 1024) -> None:
         self.seeds, self.capacity, self.rows = seeds, capacity, 0
         self.columns: dict[str, np.ndarray] = {}
+        self.spare: list[np.ndarray] = []  # Of one large array, whose pages are far cheaper to touch than small ones.
         self.snapshots: dict[int, dict[str, np.ndarray]] = defaultdict(dict)  # By step, then by name.
         self.sums = {name: np.zeros(seeds) for name in RUNNING_SUMS}
 
     def column(self, name: str) -> np.ndarray:
         if name not in self.columns:
-            self.columns[name] = np.full(self.capacity, np.nan)
+            self.spare = self.spare or list(np.empty((len(COLUMNS), self.capacity)))
+            self.columns[name] = self.spare.pop(0)
+            self.columns[name].fill(np.nan)
         return self.columns[name]
 
     def make_room(self, rows: int) -> None:
         if rows > self.capacity:
-            old, self.columns, self.capacity = self.columns, {}, 2 * rows
+            old, self.capacity = self.columns, 2 * rows
+            self.columns, self.spare = {}, []
             for name, values in old.items():
                 self.column(name)[: len(values)] = values
 
@@ -145,8 +150,9 @@ class Record:
             self.snapshots[step][name] = row
 
     def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        names = dict.fromkeys([*COLUMNS, *self.columns])
-        steps = {"step": np.arange(self.rows)} | {name: self.column(name)[: self.rows] for name in names}
+        steps: dict[str, Any] = {"step": np.arange(self.rows)}
+        steps |= dict.fromkeys(COLUMNS, pd.Series(np.full(self.rows, np.nan), copy=False))  # Copied when written to.
+        steps |= {name: values[: self.rows] for name, values in self.columns.items()}
         done, missing = sorted(step for step in self.snapshots if step < self.rows), np.full(self.seeds, np.nan)
         seeds = {"step": np.repeat(done, self.seeds).astype(int), "replica": np.tile(np.arange(self.seeds), len(done))}
         for name in dict.fromkeys([*SEED_COLUMNS, *(name for row in self.snapshots.values() for name in row)]):

@@ -95,7 +95,9 @@ def gradient_bound(e: Evidence) -> np.ndarray:
 
 def contraction(e: Evidence) -> np.ndarray:
     L_b = e.constants.expected_smoothness(e.phi)
-    return iterate(e.d_0, 1 - 2 * e.mu * e.eta * (1 - e.eta * L_b), 2 * e.eta**2 * e.noise_at)[e.t]
+    return iterate(
+        e.d_0, 1 - 2 * e.mu * e.eta * (1 - e.eta * L_b), 2 * e.eta**2 * e.phi * (e.constants.variance_at_optimum or 0)
+    )[e.t]
 
 
 def slow_harmonic(e: Evidence) -> np.ndarray:
@@ -107,7 +109,7 @@ def slow_harmonic(e: Evidence) -> np.ndarray:
 
 def staged(e: Evidence) -> np.ndarray:
     """Φ + (1 − μη)^k (d − Φ) within each stage, which has fallen to 2Φ when an automatic stage ends."""
-    return iterate(e.d_0, 1 - e.mu * e.eta, 2 * e.eta**2 * e.noise_at)[e.t]
+    return iterate(e.d_0, 1 - e.mu * e.eta, 2 * e.eta**2 * e.phi * (e.constants.variance_at_optimum or 0))[e.t]
 
 
 def switch(e: Evidence) -> int:

@@ -39,8 +39,7 @@ class Evidence:
         self.eps_0, self.d_0 = self.column("suboptimality")[0], constants.initial_distance_sq
         # A batch that grows only lowers these two, so their first values serve the whole run.
         self.L_b = max(self.L, constants.expected_smoothness(self.phi.max()))
-        self.noise_at = self.phi * (constants.variance_at_optimum or 0.0)  # σ_b², at each step
-        self.noise = self.noise_at.max()
+        self.noise = self.phi.max() * (constants.variance_at_optimum or 0.0)  # σ_b²
         self.deterministic = not self.phi.any() or self.n == 1
         self.rounding = 1e-9 if self.config.dtype == "float64" else 1e-4
         self.noises: dict[tuple[str, float, int], np.ndarray] = {}

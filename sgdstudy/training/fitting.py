@@ -44,16 +44,22 @@ class Fitting:
     def fit(self, options: dict[str, Any], callbacks: list[Callback], loggers: list[Any], progress: bool) -> Run:
         bar = progress_bar(self.study.cost, self.record.rows, progress)
         with trainers.quiet(), self.module.working(), stop.listening(IN_TRAINING), bar as self.supervisor.show:
-            trainer = trainers.make_trainer(self.study, options, callbacks, loggers, self.folder)
+            self.trainer = trainers.make_trainer(self.study, options, callbacks, loggers, self.folder)
             settings = {key: value for key, value in self.summary.config.flat().items() if key != "measure.steps"}
             for logger in loggers:
                 logger.log_hyperparams(settings)
             self.module.recorder.write([logger for logger in loggers if isinstance(logger, TensorBoard)], 0)
             if self.record.rows <= self.study.steps:
-                trainer.fit(self.module)
+                self.trainer.fit(self.module)
         run = self.run()
         run.weights = None if run.status == DIVERGED else self.module.theta.numpy().copy()
         return run
+
+    def release(self) -> None:
+        """Lightning's objects refer to one another, and would hold all this until a garbage collection."""
+        self.module.release()
+        self.trainer.callbacks, self.module.supervisor = [], None  # type: ignore[attr-defined]
+        del self.module.recorder, self.supervisor
 
     def run(self) -> Run:
         summary = replace(self.summary, status=self.supervisor.status, seconds=time.perf_counter() - self.started)

@@ -44,7 +44,7 @@ class StudyModule(LightningModule):
         return nullcontext()
 
     def release(self) -> None:
-        """Free the device. Lightning's objects refer to one another, and would wait for a garbage collection."""
+        """Free what is on the device."""
 
     def take(self, readings: Readings) -> None:
         self.recorder.take(readings)

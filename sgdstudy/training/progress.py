@@ -1,7 +1,7 @@
 """A progress bar that counts SGD steps, and estimates the time left from their planned cost."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 from rich import progress
@@ -11,7 +11,10 @@ from rich.console import Console
 @contextmanager
 def progress_bar(cost: np.ndarray, rows: int, wanted: bool) -> Iterator[Callable[[int], None]]:
     """Gives the function to call with the number of rows that are done."""
-    console, work, steps = Console(stderr=True), np.concatenate([[0], np.cumsum(cost)]), len(cost) - 1
+    if not wanted or not (console := Console(stderr=True)).is_interactive:
+        yield lambda rows: None
+        return
+    work, steps = np.concatenate([[0], np.cumsum(cost)]), len(cost) - 1
     columns = [
         "{task.description}",
         progress.BarColumn(),
@@ -25,5 +28,5 @@ def progress_bar(cost: np.ndarray, rows: int, wanted: bool) -> Iterator[Callable
         bar.update(task, description=f"step {min(rows, steps):,} of {steps:,}", completed=work[rows])
 
     show(rows)
-    with bar if wanted and console.is_interactive else nullcontext():
+    with bar:
         yield show

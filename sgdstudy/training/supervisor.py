@@ -23,7 +23,7 @@ class Supervisor:
         self.save: Callable[[], None] = lambda: None
         self.show: Callable[[int], None] = lambda rows: None
         self.diverged = self.exploded = self.at_edge = False
-        self.scale = self.size_of_loss(record.column("loss")[0], record.column("batch_grad_norm_sq")[0])
+        self.scale = self.size_of_loss(*(record.columns.get(name, [0.0])[0] for name in ("loss", "batch_grad_norm_sq")))
         # A large step that later shrinks can overshoot by many orders of magnitude and still come back.
         last_step = study.plan.lr[-1] * study.problem.constants.expected_smoothness(study.plan.factor[-1])
         self.growth = 1e60 if study.problem.convex and last_step < 1 else 1e12

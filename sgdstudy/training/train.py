@@ -100,7 +100,7 @@ def train(
                 claims = assess(run, problem, study.plan, sizing.curve_budget(exact_curve, study.cost, bool(folder)))
         finally:
             fitting.save(run)
-            fitting.module.release()
+            fitting.release()
         if run.status != INTERRUPTED and written:
             views.publish(run, claims, study.plan.logged, board, report)
     if stop.signal:
