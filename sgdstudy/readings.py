@@ -36,7 +36,7 @@ class Readings:
     snapshots: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     f_star: float = 0.0
     convex: bool = False
-    batch_is_direction: bool = True  # Whether the update follows the batch's own gradient, as SVRG's does not.
+    has_batch_theory: bool = True  # Whether φV is the direction's variance. Under SVRG or an unknown sampler it is not.
 
     @cached_property
     def steps(self) -> np.ndarray:

@@ -97,10 +97,10 @@ def close(value, rel=1e-10):
     return pytest.approx(float(value), rel=rel, abs=0)
 
 
-def check_steps(history, witness, reference, rel=1e-10, gain=1):
+def check_steps(history, witness, reference, rel=1e-10, gain=1, correction=1):
     for step, batches in witness.batches.items():
         losses, gradients = loop(reference, witness.weights[step], batches)
-        assert history["variance_estimate"][step] == close(gradients.var(0).sum(), rel)
+        assert history["variance_estimate"][step] == close(correction * gradients.var(0).sum(), rel)
         assert history["batch_grad_norm_sq"][step] == close((gain * gradients.mean(0)).square().sum(), rel)
         assert history["batch_loss"][step] == close(gain * losses.mean(), rel)
         assert history["suboptimality_estimate"][step] == close(losses.mean() - 0.25, rel)
@@ -203,14 +203,23 @@ def test_full_data_values(options):
         if step < 3:
             g = gradients[8 * step : 8 * step + 8].mean(0)
             assert history["batch_variance"][step] == close((g - full).square().sum())
-            assert history["batch_variance_theory"][step] == close(variance / 8)
+            assert history["batch_variance_theory"][step] == close(variance * (N - 8) / (8 * (N - 1)))
 
 
-def test_full_data_values_are_taken_without_dropout():
-    history, witness = fit(Classifier(nn.Dropout(0.5)), loader(8), steps=1, exact=loader(32))
-    gradients = loop(Classifier(nn.Identity()), witness.weights[0], [(X, Y)])[1]
-    assert history["variance"][0] == close(gradients.var(0, correction=0).sum())
-    assert "batch_variance" not in history
+def test_full_data_values_have_the_trainings_dropout():
+    def module():
+        return Classifier(nn.Dropout(0.9), lr=0.0)
+
+    history, _ = fit(module(), loader(8), steps=120, exact=loader(32))
+    weights = module().state_dict()
+    gradients = loop(module(), weights, [(X, Y)] * 40)[1]
+    for name, expected in {
+        "variance": gradients.var(0).sum(),
+        "grad_norm_sq": gradients.mean(0).square().sum(),
+    }.items():
+        assert np.mean([*history[name].values()]) == close(expected, 0.05 if name == "variance" else 0.2)
+    without = loop(Classifier(nn.Identity()), weights, [(X, Y)])[1].var(0).sum()
+    assert abs(without / gradients.var(0).sum() - 1) > 0.1
 
 
 def test_137_steps_give_137_points(tmp_path):
@@ -222,7 +231,7 @@ def test_137_steps_give_137_points(tmp_path):
         assert {int(row["step"]): float(row[name]) for row in rows} == history[name]
         assert list(history[name]) == list(range(137))
     variance, norm_sq = (np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq"))
-    expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 35))
+    expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 69))
     assert history["smoothed_noise_scale"][105] == close(expected[105])
 
 
@@ -381,9 +390,9 @@ def test_ddp(tmp_path):
     (history, weights, first), (other, _, second) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     witness = Witness()
     witness.weights, witness.batches = weights, {step: first[step] + second[step] for step in range(3)}
-    check_steps(history, witness, Classifier(l2=0.3))
+    check_steps(history, witness, Classifier(l2=0.3), correction=1 - 1 / N)  # DDP shuffles.
     variance = loop(Classifier(), weights[2], [(X, Y)])[1].var(0, correction=0).sum()
-    assert history["batch_variance_theory"][2] == close(variance / 16)
+    assert history["batch_variance_theory"][2] == close(variance * (N - 16) / (16 * (N - 1)))
     assert history == other
 
 

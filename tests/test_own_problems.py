@@ -73,7 +73,9 @@ def test_an_own_loss_with_no_minimiser_says_so():
         (lambda z, y: z.exp() - y * z, {}, "refuted"),
         (lambda z, y: (z - y).square().log1p() / 2, {}, "not convex"),
         (F.huber_loss, {}, "reduction='none'"),
-        (lambda z, y: np.log(z), {}, "Write it in PyTorch"),
+        (lambda z, y: np.log(z), {}, "written in PyTorch"),
+        (lambda z, y: (z - y - 9).abs(), {}, "refuted.*kink"),
+        (lambda z, y: (1 - y * z).relu(), {}, "refuted.*kink"),
         (lambda z, y: y * z, {"l2": 0}, "no least value"),
         (HUBER, {"initial": [1, 2]}, "Give 5 finite numbers"),
     ],
@@ -153,7 +155,7 @@ def test_a_problem_that_breaks_the_contract_is_named():
 
 
 def test_an_own_bound_is_judged_drawn_and_kept(tmp_path, monkeypatch):
-    false = bounds.Bound("false", "ε ≤ 10⁻⁶", bounds.GAP, (), lambda e: np.full(len(e.t), 1e-6))
+    false = bounds.Bound("false", "ε ≤ 10⁻⁶", bounds.GAP, (), lambda e: 1e-6)
     train = partial(sgdstudy.train, make_problem("ridge"), steps=50, out=tmp_path, report=False)
     train()
     run = train(bounds=[NEAR, false])

@@ -223,10 +223,10 @@ def test_what_is_not_exact_is_named(make, reason):
         (lambda m, x: m.a(x) - m.a(x).mean(0), [5]),
         (lambda m, x: m.a(x - x.mean(0)), [5]),
         (lambda m, x: F.linear(m.a(x), m.a.weight), [5]),
-        (lambda m, x: x + m.a(torch.eye(B, 5).double()), [B, 5]),
+        (lambda m, x: x * m.a(torch.eye(B, 5).double()), [B, 5]),
         (lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(4, -1, 5).transpose(0, 1), [4, 5]),
     ],
-    ids=["centred output", "centred input", "weight reused", "positions as many as samples", "rows by time"],
+    ids=["centred output", "centred input", "weight reused", "a shared factor", "rows by time"],
 )
 def test_an_audit_finds_samples_that_mix(forward, shape):
     module, x = build(with_linear(forward), floats(*shape))

@@ -230,8 +230,19 @@ def test_the_meters_are_real_under_train(loop, tmp_path):
             train(callbacks=[idle])
 
 
-def test_model_checkpoint_saves_the_weights(tmp_path):
+def test_a_finished_folder_still_fills_a_meters_history(tmp_path):
+    train, meter = (
+        partial(sgdstudy.train, make_problem("ridge"), steps=9, out=tmp_path, report=False),
+        callbacks.GradientNorm(),
+    )
+    first = train()
+    train(callbacks=[meter])
+    assert meter.history["grad_norm_sq"] == first.steps["grad_norm_sq"].to_dict()
+
+
+@pytest.mark.parametrize(("loop", "key"), [("blocks", "theta"), ("plain", "network.weight")])
+def test_model_checkpoint_saves_the_weights(tmp_path, loop, key):
     saver = ModelCheckpoint(tmp_path, monitor="suboptimality")
-    run = sgdstudy.train(make_problem("ridge"), steps=20, seeds=3, callbacks=[saver])
-    np.testing.assert_array_equal(torch.load(saver.best_model_path)["state_dict"]["theta"], run.weights)
+    run = sgdstudy.train(make_problem("ridge"), steps=20, loop=loop, callbacks=[saver])
+    np.testing.assert_array_equal(torch.load(saver.best_model_path)["state_dict"][key], run.weights)
     assert saver.best_model_score == run.final("suboptimality")[0]

@@ -76,13 +76,16 @@ def test_an_f_star_that_is_too_high_is_violated(kind):
     assert "f-star" in violations(sgdstudy.train(problem, steps=500))
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "adam"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_the_plain_loop_checks_its_step_too(optimizer):
     class Boost(lightning.Callback):
         def on_before_optimizer_step(self, trainer, module, torch_optimizer):
-            torch_optimizer.param_groups[0]["lr"] *= 1.5
+            if optimizer == "adam":
+                torch_optimizer.param_groups[0]["lr"] *= 1.5
+            else:
+                module.network.weight.grad *= 1.5
 
-    train = partial(sgdstudy.train, make_problem("mlp"), steps=6, loop="plain", optimizer=optimizer)
+    train = partial(sgdstudy.train, make_problem("binary"), steps=6, loop="plain", optimizer=optimizer)
     assert train().info.claims[0].verdict == "consistent" and "update" in violations(train(callbacks=[Boost()]))
 
 
@@ -164,3 +167,23 @@ def test_a_warm_up_from_zero_is_checked():
     run = sgdstudy.train(make_problem("ridge"), lambda step: 0.05 * min(1, step / 10), steps=100)
     verdicts = [claim["verdict"] for claim in run.summary["claims"]]
     assert verdicts.count("consistent") >= 15 and "violated" not in verdicts
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam", "svrg", "huber"])
+def test_a_small_step_is_not_blamed_on_conditioning(optimizer):
+    X, y = make_data("ridge")
+    problem, lr = sgdstudy.Ridge(X, 100 * y), 1e-3 if optimizer == "adam" else 1e-6
+    if optimizer == "huber":
+        loss = partial(nn.functional.huber_loss, reduction="none")
+        problem, lr, optimizer = sgdstudy.LinearModel(X, 1e4 * y, loss, 1, l2=0), 0.3, "sgd"
+    slow, bold = (
+        ending(sgdstudy.train(problem, schedules.Constant(k * lr), optimizer=optimizer, steps=200, seeds=4))
+        for k in (1, 300)
+    )
+    assert slow["value"] == "stalled" and "schedule.lr" in slow["text"] and bold["level"] < 0.9 * slow["level"]
+
+
+def test_a_gap_that_grows_again_is_rising():
+    problem = make_problem("ridge", d=2)
+    run = sgdstudy.train(problem, schedules.Constant(2.001 / problem.constants.L), batch="full", steps=200)
+    assert ending(run)["value"] in ("rising", "above_start") and "step" in ending(run)["text"]

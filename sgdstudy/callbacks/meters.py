@@ -11,7 +11,9 @@ from sgdstudy.errors import require_integer, require_number
 from sgdstudy.probe.full_data import require_whole
 from sgdstudy.readings import Readings, Series, noise_scale, to_device_of
 from sgdstudy.runs.own_fit import recorder_for
+from sgdstudy.runs.record import Record
 from sgdstudy.runs.recorder import Recorder
+from sgdstudy.runs.run import Run
 from sgdstudy.schedules import AUTO
 
 EVERY = 100
@@ -39,7 +41,10 @@ class Meter(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.recorder, self._history, self._rows = recorder_for(trainer, module, self), {}, 0
+            self.follow(recorder_for(trainer, module, self))
+
+    def follow(self, recorder: Recorder) -> None:
+        self.recorder, self._history, self._rows = recorder, {}, 0
 
     @property
     def history(self) -> dict[str, dict[int, float]]:
@@ -82,7 +87,7 @@ class GradientVariance(Meter):
         if "noise_scale" not in metrics:
             signal = readings.series["grad_norm_sq"].values
             metrics["noise_scale"] = Series(steps, noise_scale(variance.mean(1), signal.mean(1))[:, None])
-        if readings.batch_is_direction:
+        if readings.has_batch_theory:
             factor = np.append(readings.factor, np.nan)[steps - readings.rows.start]  # Row T has no batch.
             metrics["batch_variance_theory"] = Series(steps, to_device_of(factor, variance)[:, None] * variance)
         return metrics
@@ -111,3 +116,13 @@ class Suboptimality(Meter):
             if name not in metrics and loss is not None:
                 metrics[name] = Series(loss.steps, loss.values - f_star)
         return metrics
+
+
+def replay_history(run: Run, callbacks: Iterable[Callback]) -> None:
+    """Give each meter the history of a run that is already finished."""
+    recorder = Recorder(Record(run.info.config.seeds, len(run.steps)))
+    recorder.record.restore(run, len(run.steps), {})
+    recorder.names = {name: name for name in recorder.record.columns}
+    for meter in callbacks:
+        if isinstance(meter, Meter):
+            meter.follow(recorder)

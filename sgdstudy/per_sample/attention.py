@@ -43,7 +43,7 @@ def _projection(weight: Tensor, bias: Tensor | None, samples: int, call: Call) -
     (a,), (delta,), b = call.inputs, call.grads, call.layout.batch_size
     assert delta is not None
     if samples != b:
-        raise NotExact(f"{call} sees {samples} sequences in a batch of {b}")
+        raise NotExact(f"{call} does not see one sequence for each sample", "Check its batch_first.")
     a, delta = (widen(x).reshape(-1, b, x.shape[-1]).transpose(0, 1) for x in (a, delta))
     yield _whole(weight), Outer(_in_place(delta, weight), a)
     if bias is not None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from sgdstudy.errors import InputError
-from sgdstudy.per_sample.gradients import Term, widen
+from sgdstudy.per_sample.gradients import Term, add, widen
 
 Terms = Iterator[tuple[Tensor | None, Term]]
 Rule = Callable[["Call"], Terms]
@@ -17,6 +18,14 @@ Rule = Callable[["Call"], Terms]
 
 class NotExact(InputError):
     """The samples have no gradients of their own here, or those cannot be told apart."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        """`remedy` is a sentence that says what would make them exact."""
+        super().__init__(reason, remedy)
+        self.reason, self.remedy = reason, remedy
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 @dataclass
@@ -30,6 +39,7 @@ class Layout:
     batch_size: int = 0
     learning: bool = False
     axes: dict[Hashable, int | None] = field(default_factory=dict)
+    shared: set[str] = field(default_factory=set)  # The layers whose output has no axis for the samples.
 
     def axis(self, key: Hashable, leading: Sequence[int]) -> int | None:
         """The axis among sizes `leading`, or None if all samples share the tensor."""
@@ -40,10 +50,7 @@ class Layout:
             return axis if fits else None
         found = [axis for axis, size in enumerate(leading) if size == self.batch_size]
         if len(found) > 1 and self.batch_size > 1:
-            raise NotExact(
-                f"a layer has leading axes {tuple(leading)} at a batch of {self.batch_size}, "
-                "so more than one of them could run over the samples"
-            )
+            raise NotExact("more than one axis of a layer's output could run over the samples", "Call `audit` first.")
         if self.learning:
             merged = bool(leading) and leading[0] % self.batch_size == 0  # As in [b·T, features].
             self.axes[key] = found[0] if found else 0 if merged else None
@@ -58,6 +65,7 @@ class Call:
         self.name, self.layer, self.rule, self.inputs, self.layout = name, layer, rule, inputs, layout
         self.grads: list[Tensor | None] = []
         self.nodes: list[Node] = []
+        self.spread: list[Tensor | None] = []  # If its output is shared: the gradients where that is broadcast.
         self._versions = [x._version for x in inputs]
 
     def watch(self, output: Tensor) -> None:
@@ -73,7 +81,7 @@ class Call:
 
     def terms(self) -> Terms:
         if [x._version for x in self.inputs] != self._versions:
-            raise NotExact(f"the input of {self} was overwritten after the call")
+            raise NotExact(f"the input of {self} was overwritten after the call", "Do not change it in place.")
         return self.rule(self)
 
     def by_sample(self, features: int, vectors: bool = False) -> tuple[Tensor, Tensor]:
@@ -84,9 +92,11 @@ class Call:
         (x,), (delta,) = self.inputs, self.grads
         assert delta is not None
         leading, b = delta.shape[: delta.ndim - features], self.layout.batch_size
-        axis = self.layout.axis(self.name, leading)
-        if axis is None:
-            raise NotExact(f"the output of {self}, {tuple(delta.shape)}, has no axis for {b} samples")
+        if self.spread:
+            x, delta = x.expand(b, *x.shape), self.unsummed(delta)
+            leading, axis = torch.Size([b, *leading]), 0
+        elif (axis := self.layout.axis(self.name, leading)) is None:  # type: ignore[assignment]
+            raise self.shared_output()
         x, delta = widen(x), widen(delta)
         if vectors and leading == (b,):
             return x, delta
@@ -94,6 +104,36 @@ class Call:
             x, delta = x.movedim(axis, 0), delta.movedim(axis, 0)
         rest = len(leading)
         return x.reshape(b, -1, *x.shape[rest:]), delta.reshape(b, -1, *delta.shape[rest:])
+
+    def lacks_samples(self) -> bool:
+        """While the layout is being learnt: whether this looks up, or projects, something that all samples share."""
+        if type(self.layer) not in (nn.Embedding, nn.Linear):
+            return False
+        leading = self.inputs[0].shape if type(self.layer) is nn.Embedding else self.inputs[0].shape[:-1]
+        return self.layout.axis(self.name, leading) is None
+
+    def unsummed(self, summed: Tensor) -> Tensor:
+        """Each sample's gradient of a shared output, [b, *its shape]."""
+        parts, b = [], self.layout.batch_size
+        for use, grad in enumerate(self.spread):
+            if grad is None:
+                continue
+            axis = self.layout.axis((self.name, "use", use), grad.shape[:-1])
+            if axis is None or grad.numel() != b * summed.numel():
+                raise self.shared_output()
+            parts.append(grad.movedim(axis, 0).reshape(b, *summed.shape))
+        return add(parts)
+
+    def watch_broadcasts(self, nodes: list[Node]) -> None:
+        self.spread = [None] * len(nodes)
+        for index, node in enumerate(nodes):
+            node.register_prehook(partial(_keep, self.spread, index, 0, None))
+
+    def shared_output(self) -> NotExact:
+        return NotExact(
+            f"the output of {self} has no axis that runs over the samples",
+            "Call it once on the whole batch. If all samples share its output, add that to them as it is.",
+        )
 
     def __str__(self) -> str:
         return f"{self.name or 'the module'} ({type(self.layer).__name__})"

@@ -19,7 +19,7 @@ def rerun(arguments: Any, call: Call) -> Terms:
     """Gradients of the layer's own parameters; its children have calls of their own."""
     layer, b = call.layer, call.layout.batch_size
     if layer._forward_pre_hooks or layer._forward_hooks:
-        raise NotExact(f"{call} has hooks, which would act a second time if it were run again")
+        raise NotExact(f"{call} has hooks, which would act a second time if it were run again", "Remove them.")
     own = {name: p for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
     dtype = next(iter(own.values())).dtype
     used = [index for index, grad in enumerate(call.grads) if grad is not None]
@@ -29,7 +29,7 @@ def rerun(arguments: Any, call: Call) -> Terms:
     input_axes = [_axis(call, ("input", index), x) for index, x in enumerate(inputs)]
     delta_axes = [_axis(call, ("output", index), x) for index, x in zip(used, deltas, strict=True)]
     if None in delta_axes:
-        raise NotExact(f"the output of {call} has no axis for {b} samples")
+        raise call.shared_output()
 
     def one_sample(xs: list[Tensor], ds: list[Tensor]) -> dict[str, Tensor]:
         def forward(parameters: dict[str, Tensor]) -> list[Tensor]:
@@ -50,8 +50,8 @@ def rerun(arguments: Any, call: Call) -> Terms:
             split(inputs, input_axes), split(deltas, delta_axes)
         )
     except (RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise NotExact(f"{call} cannot be run again on single samples: {cause}") from error
+        remedy = "Build it from standard layers, such as Linear, Conv, Embedding and LayerNorm, or freeze it."
+        raise NotExact(f"{call} cannot be run again on single samples", remedy) from error
     for name, parameter in own.items():
         yield parameter, widen(gradients[name])
 

@@ -93,7 +93,12 @@ def widen(x: Tensor) -> Tensor:
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """One vector, which may share memory with a lone tensor."""
-    return widen(_flatten_dense_tensors([x.to_dense() if x.is_sparse else x for x in tensors]))
+    return widen(_flatten_dense_tensors([_real(x) if x.is_sparse or x.is_complex() else x for x in tensors]))
+
+
+def _real(x: Tensor) -> Tensor:
+    """Dense, with a complex number as two real ones."""
+    return torch.view_as_real(x.to_dense().resolve_conj()) if x.is_complex() else x.to_dense()
 
 
 def add(tensors: Sequence[Tensor]) -> Tensor:

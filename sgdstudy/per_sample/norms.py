@@ -8,6 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.modules.module import (
+    _global_forward_hooks_with_kwargs,
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
 from sgdstudy.per_sample.attention import Projections
@@ -15,6 +20,9 @@ from sgdstudy.per_sample.calls import Call, Layout, NotExact, leaves, nodes_of
 from sgdstudy.per_sample.generic import rerun, tensors_in
 from sgdstudy.per_sample.gradients import Norms, Term
 from sgdstudy.per_sample.layers import mixes_samples, rule_for
+from sgdstudy.per_sample.shared import broadcasts, users_of
+
+OUTSIDE = "Use each weight only through a call of its layer."
 
 
 class SampleNorms:
@@ -34,24 +42,24 @@ class SampleNorms:
         self.module = module
         self.layout = Layout()
         self.calls: list[Call] = []
-        self._layers = [
-            (name, layer)
+        self._names = {
+            layer: name
             for name, layer in module.named_modules()
-            if not isinstance(layer, torch.jit.ScriptModule)  # These take no hooks.
+            if not isinstance(layer, torch.jit.ScriptModule)  # These call no hooks.
             and (layer._parameters or isinstance(layer, nn.modules.batchnorm._BatchNorm))
-        ]
+        }
+        self._attention = {each for each in self._names if type(each) is nn.MultiheadAttention and each.bias_k is None}
         self._handles: list[RemovableHandle] = []
         self._modes: list[Projections] = []
         self._shortcuts: dict[Node, list[Node]] = {}
         self._outputs: list[Node] = []
-        self.mixing: str | None = None
+        self.mixing: NotExact | None = None
 
     @contextmanager
     def recording(self, batch_size: int) -> Iterator[None]:
         self.start(batch_size)
         if isinstance(self.module, torch.jit.ScriptModule):
             raise NotExact("a TorchScript module hides its layers")
-        self._handles.append(self.module.register_forward_hook(self._after_module))
         try:
             yield
         finally:
@@ -61,18 +69,16 @@ class SampleNorms:
         """Listen to forward passes until `stop`. The backward pass may come after that."""
         self.clear()
         self.layout.batch_size = batch_size
-        for name, layer in self._layers:
-            if type(layer) is nn.MultiheadAttention and layer.bias_k is None:
-                self._handles.append(layer.register_forward_pre_hook(partial(self._enter_attention, name)))
-                handle = layer.register_forward_hook(self._leave_attention, prepend=True, always_call=True)
-            else:
-                hook = partial(self._after_layer, name)
-                handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
-            self._handles.append(handle)
+        # The hooks are global, so that a copy of the module carries none.
+        self._handles.append(register_module_forward_hook(self._after, with_kwargs=True, always_call=True))
+        if self._attention:
+            self._handles.append(register_module_forward_pre_hook(self._enter_attention))
 
     def stop(self) -> None:
         while self._handles:
-            self._handles.pop().remove()
+            handle = self._handles.pop()
+            handle.remove()
+            _global_forward_hooks_with_kwargs.pop(handle.id, None)  # PyTorch forgets this entry.
         while self._modes:
             self._leave_attention()
 
@@ -91,10 +97,22 @@ class SampleNorms:
             call.grads[:] = [None] * len(call.grads)
         return self._strays(nodes_of([loss]))
 
+    def watch_shared(self, *results: Tensor) -> None:
+        """Before the backward pass from `results`, find where each shared output is broadcast over the samples."""
+        layout = self.layout
+        if layout.learning:
+            layout.shared.clear()
+            layout.shared.update(call.name for call in self.calls if call.lacks_samples())
+        if layout.shared:
+            users = users_of(nodes_of(results))
+            for call in self.calls:
+                if call.name in layout.shared and call.nodes and (nodes := broadcasts(call.nodes[0], users)):
+                    call.watch_broadcasts(nodes)
+
     def squared_norms(self) -> Tensor:
         """One value for each sample of the last recording, over all trainable parameters."""
         if strays := self._strays(self._outputs):
-            raise NotExact(f"{self.names(strays)} is used outside a call of the layer that holds it")
+            raise NotExact(f"{self.names(strays)} is used outside a call of the layer that holds it", OUTSIDE)
         return self.norms().each()
 
     def norms(self, parameters: Iterable[Tensor] | None = None) -> Norms:
@@ -105,7 +123,7 @@ class SampleNorms:
         """The per-sample gradients of each recorded use of `parameters`. Call it in `plain_arithmetic`."""
         self.stop()
         if self.mixing:
-            raise NotExact(self.mixing)
+            raise self.mixing
         wanted = None if parameters is None else set(map(id, parameters))
         terms: dict[Tensor, list[Term]] = {}
         for call in self.calls:
@@ -127,15 +145,23 @@ class SampleNorms:
         found = [node.variable for node in leaves(roots, self._shortcuts)]
         return [leaf for leaf in found if isinstance(leaf, nn.Parameter)]
 
-    def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._outputs += nodes_of(tensors_in(output))
+    def _after(self, layer: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        """Called after every module of the process. After one that raised, there is no `output`."""
+        if layer in self._attention:
+            self._leave_attention()
+        elif output is not None and (name := self._names.get(layer)) is not None:
+            self._after_layer(name, layer, args, kwargs, output)
+        if layer is self.module:
+            self._outputs += nodes_of(outputs := tensors_in(output))
+            self.watch_shared(*outputs)
 
     def _after_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         own = [p for p in layer._parameters.values() if p is not None and p.requires_grad]
         if mixes_samples(layer):
-            self.mixing = self.mixing or (
+            self.mixing = self.mixing or NotExact(
                 f"{name or 'the module'} ({type(layer).__name__}) normalises over the batch, "
-                "so a sample has no gradient of its own"
+                "so a sample has no gradient of its own",
+                "Use GroupNorm or LayerNorm, or freeze its statistics with eval().",
             )
         elif not own or not torch.is_grad_enabled():
             return
@@ -162,10 +188,11 @@ class SampleNorms:
         self._shortcuts.update({node: beyond for node in call.nodes if node not in inputs})
         self.calls.append(call)
 
-    def _enter_attention(self, name: str, layer: nn.Module, args: Any) -> None:
-        self._modes.append(Projections(name, layer, self.layout, self._record).__enter__())
+    def _enter_attention(self, layer: nn.Module, args: Any) -> None:
+        if layer in self._attention:
+            self._modes.append(Projections(self._names[layer], layer, self.layout, self._record).__enter__())
 
-    def _leave_attention(self, *_: Any) -> None:
+    def _leave_attention(self) -> None:
         if self._modes:
             self._modes.pop().__exit__(None, None, None)
 

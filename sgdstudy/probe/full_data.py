@@ -1,137 +1,159 @@
-"""Exact values at the current weights, from one pass over a loader."""
+"""F, ‖∇F‖² and V of the function that is being trained, from passes over a loader."""
 
+import copy
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils import data
 
 from sgdstudy.errors import InputError
 from sgdstudy.per_sample import NotExact
-from sgdstudy.per_sample.batches import map_tensors, sample_count
-from sgdstudy.probe.observer import Observer
-from sgdstudy.probe.probe import Source
-from sgdstudy.probe.replay import gradient, save, trained
+from sgdstudy.per_sample.layers import mixes_samples
+from sgdstudy.probe.objective import Objective
+from sgdstudy.probe.sandbox import Sandbox, held_random_streams
 from sgdstudy.probe.sums import SampleSums, norm_sq, widest
-from sgdstudy.probe.update import Update
-from sgdstudy.readings import NOISE_WINDOW, Readings, Series, noise_scale, smoothed_noise_scale
+from sgdstudy.probe.twin import Twin
 
-FLUSH_EVERY = 100
+LEAST_BATCHES = 256  # For a variance that is estimated from whole batches.
+MOST_PASSES = 32
 
 
 def require_whole(loader: Any) -> Iterable[Any]:
     if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
         raise InputError(f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list.")
-    sampler = getattr(loader, "sampler", None)
-    partial = getattr(loader, "drop_last", False) or getattr(sampler, "replacement", False)
-    if partial or isinstance(sampler, DistributedSampler):
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        whole = not getattr(loader, "drop_last", False)
+    else:
+        with Sandbox(loader.batch_sampler or loader.sampler).entered(torch.device("cpu")) as sampler:
+            drawn = [int(row) for each in sampler for row in (each if isinstance(each, Iterable) else [each])]
+        whole = sorted(drawn) == list(range(len(loader.dataset)))  # type: ignore[arg-type]
+    if not whole:
         raise InputError(
-            "The loader leaves samples out, so values from it would not be exact. "
-            "Give one with drop_last=False, no replacement and no DistributedSampler."
+            "The loader does not give each sample once, so values from it would not be exact. "
+            "Give one with drop_last=False and no sampler. To train on some rows only, use a Subset."
         )
     return loader
 
 
-class LoaderSource(Source):
-    """Each meter reads its own loader, or else the first that any meter has."""
+@dataclass
+class Totals:
+    """Sums over the samples of one pass."""
 
-    def __init__(self, meters: list[Any]) -> None:
-        first = next((meter for meter in meters if meter.loader is not None), None)
-        self.readers = {meter: first if meter.loader is None else meter for meter in meters} if first else {}
-        self.recent = np.empty((3, 0))
+    count: int = 0
+    loss: Any = 0.0
+    gradient: Any = 0.0
+    samples: SampleSums | None = None
+    fault: NotExact | None = None
 
-    def observe(self, observer: Observer, step: int, update: Update | None) -> dict[str, Tensor]:
-        passes: dict[int, dict[str, Tensor]] = {}
-        found: dict[str, Tensor] = {}
-        for meter, owner in self.readers.items():
-            if update and step % owner.every:
-                continue
+    def add(self, size: int, loss: Tensor, gradient: Tensor, gain: float) -> None:
+        self.count += size
+        self.loss += widest(loss.detach()).reshape(()) * gain
+        self.gradient += widest(gradient) * gain
+
+
+@dataclass
+class FullData:
+    loss: Tensor
+    gradient: Tensor
+    grad_norm_sq: Tensor
+    variance: Tensor | None
+    method: str
+    fault: NotExact | None = None
+
+
+def private(loader: Any) -> Sandbox:
+    """Without the workers that may be feeding the training."""
+    if isinstance(loader, data.DataLoader):
+        loader = copy.copy(loader)
+        vars(loader).update(_iterator=None, persistent_workers=False)
+    return Sandbox(loader)
+
+
+def is_random(twin: Twin, batch: Any) -> bool:
+    """Whether the loss draws from the global streams, as dropout does. A loss with its own state has no one F."""
+    with held_random_streams(twin.module.device):
+        first = twin.loss(batch).detach()
+    again, third = twin.loss(batch).detach(), twin.loss(batch).detach()
+    if not torch.allclose(first, again, rtol=1e-6, atol=0, equal_nan=True):
+        raise NotExact("the loss of a batch changes from call to call, through state that the module keeps")
+    return not torch.allclose(again, third, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def one_pass(objective: Objective, twin: Twin, loader: Iterable[Any], variance: bool) -> Totals:
+    totals, meter = Totals(), objective.meter_for(twin)
+    for index, raw in enumerate(loader):
+        batch = twin.prepare(raw)
+        size = objective.feed.count_in(loader, batch, index)
+        gain = 1 if objective.summed(batch, size) else size
+        with meter.recording(size):
+            loss = twin.loss(batch)
+            strays = meter.before_backward(loss)
             try:
-                if id(owner.loader) not in passes:
-                    passes[id(owner.loader)] = exact_values(observer, owner.loader, update)
+                if not totals.fault:
+                    objective.require_exact(meter, batch, strays)
+                    meter.watch_shared(loss)
             except NotExact as error:
-                observer.warn(f"Full-data values are left out, because {error}.")
-                continue
-            found |= {name: value for name, value in passes[id(owner.loader)].items() if name in meter.names}
-        return found
-
-    def ends_block(self, rows: int) -> bool:
-        return rows % FLUSH_EVERY == 0
-
-    def complete(self, readings: Readings, gain: np.ndarray) -> None:
-        if len(gain):
-            variance, second = (
-                readings.series[name].values[:, 0] for name in ("variance_estimate", "batch_grad_norm_sq")
-            )
-            window = np.hstack([self.recent, [variance.numpy(), second.numpy() / gain**2, readings.factor]])
-            self.recent = window[:, -NOISE_WINDOW:]
-            smoothed = torch.from_numpy(smoothed_noise_scale(*window)[-len(gain) :, None])
-            readings.series["smoothed_noise_scale"] = Series(readings.steps, smoothed)
+                totals.fault = error
+            totals.add(size, loss, twin.gradient(loss), gain)
+        if variance and not totals.fault:
+            part = SampleSums.of(meter, twin.parameters, gain).widest()
+            totals.samples = totals.samples + part if totals.samples else part
+        meter.clear()
+    return totals
 
 
-def exact_values(probe: Observer, loader: Iterable[Any], update: Update | None) -> dict[str, Tensor]:
-    """F, ‖∇F‖² and V in evaluation mode, and ‖g − ∇F‖² for the gradient g of `update`."""
-    trainer = probe.objective.replay.module.trainer
-    if loader is trainer.train_dataloader and getattr(loader, "persistent_workers", False):
-        raise NotExact("reading the training loader would restart its persistent workers; give another loader")
-    objective, parameters = probe.objective, trained(trainer)
-    replay, meter = objective.replay, objective.meter
-    count, fault, first = 0, None, None
-    loss_sum: Any = 0.0
-    gradient_sum: Any = 0.0
-    sums: SampleSums | None = None
-    with replay.untouched(evaluate=True), _held_generator(loader):
-        for raw in loader:
-            batch = replay.prepare(raw)
-            size = sample_count(batch)
-            gain = 1 if objective.summed(batch) else size
-            first = first if count else batch
-            with meter.recording(size):
-                loss = replay.loss(map_tensors(torch.clone, batch))
-                strays = meter.before_backward(loss)
-                gradient_sum += widest(gradient(loss, parameters)) * gain
-            loss_sum += widest(loss.detach()).reshape(()) * gain
-            count += size
-            try:
-                if not fault:
-                    objective.require_exact(batch, strays)
-                    if probe.variance:
-                        part = SampleSums.of(meter, parameters, gain).widest()
-                        sums = sums + part if sums else part
-            except NotExact as error:
-                fault = str(error)
-            meter.clear()
-    if not count:
-        raise NotExact("the loader is empty, or can be read only once")
-    values = {"loss": loss_sum / count, "grad_norm_sq": norm_sq(gradient_sum / count)}
-    if fault:
-        probe.warn(
-            f"There is no full-data variance, because {fault}. The full-data loss and gradient are means "
-            "over the loader's batches, weighted by their sizes."
-        )
-    elif sums:
-        values["variance"] = sums.scatter() / count
-        values["noise_scale"] = noise_scale(values["variance"], values["grad_norm_sq"])
-    if update and probe.variance and not fault and _same_in_training(probe, first):
-        values["batch_variance"] = norm_sq(probe.gradient() / update.gain - gradient_sum / count)
-    return values
+def by_samples(objective: Objective, twin: Twin, loader: Iterable[Any], variance: bool) -> FullData:
+    """A random loss takes two passes: the product of their gradients is unbiased for ‖∇F‖², and a square is not."""
+    if (raw := next(iter(loader), None)) is None:
+        raise NotExact("the loader is empty")
+    random = is_random(twin, twin.prepare(raw))
+    passes = [one_pass(objective, twin, loader, variance) for _ in range(1 + random)]
+    first, last, n = passes[0], passes[-1], passes[0].count
+    if objective.feed.scheme and n != len(objective.feed.rows):
+        raise NotExact(f"the loader has {n:,} samples, and the training set {len(objective.feed.rows):,}")
+    spread = None
+    if first.samples and last.samples and not (first.fault or last.fault):
+        # Each pass's own mean holds a share of the noise, which the difference of the two gives back.
+        lost = norm_sq(first.samples.total - last.samples.total) / (2 * n**2)
+        spread = (first.samples.scatter() + last.samples.scatter()) / (2 * n) + lost
+    signal = first.gradient.dot(last.gradient) / n**2
+    method = "two passes over the loader, with the training's randomness" if random else "exact, over the loader"
+    loss, gradient = (first.loss + last.loss) / (2 * n), (first.gradient + last.gradient) / (2 * n)
+    return FullData(loss, gradient, signal, spread, method, first.fault or last.fault)
 
 
-def _held_generator(loader: Any) -> ExitStack:
-    """A loader that also feeds the training must go on to shuffle as it would have."""
-    undo = ExitStack()
-    for owner in (loader, getattr(loader, "sampler", None)):
-        save(getattr(owner, "generator", None), undo)
-    return undo
+def by_batches(objective: Objective, twin: Twin, loader: Any, size: int) -> FullData:
+    """With BatchNorm, F is the mean loss of random batches of the training's `size`, and V is their variance over φ."""
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        raise NotExact("BatchNorm needs batches like the training's, which only an indexable DataLoader can give")
+    n = len(loader.dataset)  # type: ignore[arg-type]
+    if n < size or (objective.feed.scheme and n != len(objective.feed.rows)):
+        raise NotExact(f"the loader's {n:,} samples are not the training set")
+    options = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers, "drop_last": True}
+    shuffled = data.DataLoader(loader.dataset, size, True, generator=torch.Generator().manual_seed(0), **options)  # type: ignore[arg-type]
+    passes = min(MOST_PASSES, max(2, -(-LEAST_BATCHES // len(shuffled))))
+    halves, squares = [Totals(), Totals()], 0.0
+    for number in range(passes):
+        for raw in shuffled:
+            batch = twin.prepare(raw)
+            gain = 1 if objective.summed(batch, size) else size
+            gradient = twin.gradient(loss := twin.loss(batch))
+            halves[number % 2].add(size, loss, gradient, gain)
+            squares += widest(norm_sq(gradient)) * (gain / size) ** 2  # type: ignore[assignment]
+    count, (one, other) = halves[0].count + halves[1].count, (half.gradient / half.count for half in halves)
+    signal, gradient = one.dot(other), (halves[0].gradient + halves[1].gradient) / count
+    factor = (n - size) / (size * max(n - 1, 1))
+    spread = (squares * size / count - signal) / factor if n >= 2 * size else None
+    method = f"estimated from {count // size:,} random batches of {size}, since BatchNorm mixes their samples"
+    return FullData((halves[0].loss + halves[1].loss) / count, gradient, signal, spread, method)
 
 
-def _same_in_training(probe: Observer, batch: Any) -> bool:
-    """With dropout or BatchNorm, g is no estimate of the evaluation-mode ∇F."""
-    replay, losses = probe.objective.replay, []
-    for evaluate in (False, True):
-        with replay.untouched(evaluate):
-            losses.append(replay.loss(map_tensors(torch.clone, batch)))
-    return torch.equal(*losses)
+def full_data(objective: Objective, loader: Iterable[Any], variance: bool, batch_size: int) -> FullData:
+    module = objective.module
+    with objective.twin() as twin, private(loader).entered(module.device) as copied:
+        if any(map(mixes_samples, module.modules())):
+            return by_batches(objective, twin, copied, batch_size)
+        return by_samples(objective, twin, copied, variance)

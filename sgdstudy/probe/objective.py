@@ -1,13 +1,16 @@
 """Learn by experiment what kind of loss a module's `training_step` returns."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from sgdstudy.per_sample import NotExact, SampleNorms, audit
-from sgdstudy.per_sample.batches import sample_count, take
-from sgdstudy.probe.replay import Replay, gradient, trained
+from sgdstudy.per_sample import NotExact, SampleNorms
+from sgdstudy.per_sample.audit import audit_trials
+from sgdstudy.probe.feed import Feed
+from sgdstudy.probe.twin import Twin, trained, twin_of
 
 COPIES = 4
 REAUDIT_GROWTH = 8
@@ -16,70 +19,82 @@ REAUDIT_GROWTH = 8
 class Objective:
     """Is the loss a mean or a sum over the batch, and do the samples have gradients of their own?"""
 
-    def __init__(self, replay: Replay) -> None:
-        self.replay = replay
-        self.meter = SampleNorms(replay.module)
-        self._trial = SampleNorms(replay.module)
-        self._trial.layout.axes = self.meter.layout.axes
+    def __init__(self, module: LightningModule) -> None:
+        self.module, self.meter, self.feed = module, SampleNorms(module), Feed(module)
+        self.batch_index = 0
         self._summed: bool | None = None
-        self._faults: dict[Hashable, str | None] = {}
+        self._faults: dict[Hashable, NotExact | None] = {}
         self._batches, self._reaudit_at = 0, REAUDIT_GROWTH
 
-    def summed(self, batch: Any) -> bool:
+    def twin(self) -> Any:
+        return twin_of(self.module, self.batch_index)
+
+    def meter_for(self, twin: Twin) -> SampleNorms:
+        """It shares what the audits learn of the samples' axes."""
+        meter = SampleNorms(twin.module)
+        meter.layout.axes, meter.layout.shared = self.meter.layout.axes, self.meter.layout.shared
+        return meter
+
+    def summed(self, batch: Any, count: int) -> bool:
         """Whether the loss is a sum over the batch. Copies of a batch leave a mean as it was."""
         if self._summed is None:
-            count = sample_count(batch)
             rows = [index % count for index in range(min(max(count // COPIES, 4), 16))]
-            try:
-                once, copied = (self._pull(take(batch, rows * n)) for n in (1, COPIES))
-            except Exception as error:
-                raise NotExact(f"a trial of training_step on another batch failed: {error}") from error
+            once, copied = (self._pull(batch, rows * n) for n in (1, COPIES))
             if not 0 < once < float("inf"):
                 raise NotExact("the gradient is zero or not finite")
             self._summed = copied > once
         return self._summed
 
-    def _pull(self, batch: Any) -> float:
+    def _pull(self, batch: Any, rows: list[int]) -> float:
         """Σ_i ‖δ_i‖² at the last layer, which no penalty reaches: ∝ b for a sum, and ∝ 1/b for a mean."""
-        size = sample_count(batch)
-        parameters = [p for p in self.replay.module.parameters() if p.requires_grad]
-        with self.replay.untouched(evaluate=True), self._trial.recording(size):
-            whole = gradient(self.replay.loss(batch), parameters)
-        deltas = [grad for call in self._trial.calls for grad in call.grads if grad is not None]
-        self._trial.clear()
-        return float(deltas[-1].float().square().sum() if deltas else whole.square().sum() / size)
+        with self.twin() as twin:
+            meter = SampleNorms(twin.module.eval())
+            for layer in twin.module.modules():
+                if hasattr(layer, "flatten_parameters"):  # cuDNN differentiates an RNN only in training mode.
+                    layer.training, layer.dropout = True, 0.0
+            with meter.recording(len(rows)):
+                whole = twin.gradient(twin.loss(self.feed.resized(twin, batch, rows)))
+        last = [call for call in meter.calls if any(grad is not None for grad in call.grads)][-1:]
+        uses = [call for call in meter.calls if last and call.layer is last[0].layer]
+        deltas = [grad.abs().float().square().sum() for call in uses for grad in call.grads if grad is not None]
+        return float(sum(deltas) if deltas else whole.square().sum() / len(rows))
 
-    def require_exact(self, batch: Any, strays: list[Tensor]) -> None:
+    def require_exact(self, meter: SampleNorms, batch: Any, strays: list[Tensor]) -> None:
         """Raise `NotExact` unless `meter` is exact on the pass that it has just recorded.
 
         Each new shape of the autograd graph is audited. So are batches 8, 64, 512 and so on, because
         the first may hide a fault: it may hold no padding, or meet a layer that starts at zero.
         """
-        if self.meter.mixing:
-            raise NotExact(self.meter.mixing)
+        if meter.mixing:
+            raise meter.mixing
         self._batches += 1
         if self._batches == self._reaudit_at:
             self._reaudit_at *= REAUDIT_GROWTH
             self._faults = {shape: fault for shape, fault in self._faults.items() if fault}
-        layers = frozenset(call.name for call in self.meter.calls)
-        shape = (self.replay.module.training, layers, frozenset(map(id, strays)))
+        shape = (
+            self.module.training,
+            frozenset([call.name for call in meter.calls]),
+            meter.names(strays) if strays else None,
+        )
         if shape not in self._faults:
             self._faults[shape] = self._audit(batch)
         if fault := self._faults[shape]:
-            raise NotExact(fault)
+            raise NotExact(*fault.args)
 
-    def _audit(self, batch: Any) -> str | None:
-        def loss_of(rows: Any) -> Tensor:
-            with self.replay.untouched():
-                return self.replay.loss(rows)
+    def _audit(self, batch: Any) -> NotExact | None:
+        @contextmanager
+        def trial() -> Iterator[tuple[SampleNorms, Callable[[Any], Tensor]]]:
+            with self.twin() as twin:
+                yield self.meter_for(twin), twin.loss
 
-        if not set(trained(self.replay.module.trainer)) <= set(self.replay.module.parameters()):
-            return "the optimiser trains a tensor that is not a parameter of the module"
+        parameters = trained(self.module.trainer)
+        if not set(parameters) <= set(self.module.parameters()):
+            return NotExact("the optimiser trains a tensor outside the module", "Make it a parameter of a layer.")
+        if any(parameter.is_complex() for parameter in parameters):
+            return NotExact("some weights are complex", "Hold their real and imaginary parts in real layers.")
         try:
-            with self.replay.untouched():
-                audit(self._trial, loss_of, batch)
+            assert self.feed.samples is not None
+            audit_trials(trial, batch, self.feed.samples)
         except NotExact as error:
-            return str(error)
-        except Exception as error:  # The user's code, on a batch that it may not expect.
-            return f"a trial of training_step on another batch failed: {error}"
+            return NotExact(*error.args)  # Without its traceback, which holds the copy.
         return None

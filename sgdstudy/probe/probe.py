@@ -29,13 +29,17 @@ class Source:
         """Whether to hand on the readings, now that there are `rows` of them."""
         raise NotImplementedError
 
+    def ends_run(self, rows: int) -> bool:
+        """Whether that was the last update, where this is known before the trainer stops."""
+        return False
+
     def complete(self, readings: Readings, gain: np.ndarray) -> None:
         """Add what only the source knows, such as how the batches were drawn."""
         raise NotImplementedError
 
 
 class Probe(Observer):
-    def __init__(self, source: Source, deliver: Callable[[Readings], None], first_step: int = 0) -> None:
+    def __init__(self, source: Any, deliver: Callable[[Readings], None], first_step: int = 0) -> None:
         """`first_step` is added to the trainer's own count."""
         super().__init__()
         self.source, self.deliver, self.first_step = source, deliver, first_step
@@ -54,7 +58,7 @@ class Probe(Observer):
 
     def on_update(self, update: Update) -> None:
         self._updates.append(update)
-        self._note(self.step, self.source.observe(self, self.step, update))
+        self._note(self.step, self.source.observe(self, self.step, update) | (update.by_part or {}))
         self.step += 1
         self._moved = True
 
@@ -62,10 +66,16 @@ class Probe(Observer):
         if self._moved:
             self._moved = False
             self._note(self.step - 1, self.source.after_update(self.step - 1))
-            if self.source.ends_block(self.step):
+            if self.source.ends_run(self.step):
+                self.finish()
+            elif self.source.ends_block(self.step):
                 self.flush()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self.source.ends_run(self.step):
+            self.finish()
+
+    def finish(self) -> None:
         last = self.source.observe(self, self.step, None)
         self._note(self.step, last)
         self.flush(with_last_row=bool(last))

@@ -31,10 +31,12 @@ class Update:
     loss_gain: float
     two_batch: bool  # Whether the variance comes from two batches, not from per-sample gradients.
     variance: Tensor | Norms | None = None  # V̂, or the norms of the samples' shares of g.
+    correction: float = 1.0  # Makes a batch's sample variance unbiased where rows are not repeated.
+    by_part: dict[str, Tensor] | None = None  # V̂ in each submodule, at some steps.
 
     @property
     def variance_estimate(self) -> Tensor:
-        """Unbiased for V under sampling with replacement; NaN where there is no estimate."""
+        """Unbiased for V; NaN where there is no estimate."""
         return variance_estimates([self])[0]
 
 
@@ -58,7 +60,8 @@ def variance_estimates(updates: list[Update]) -> Tensor:
         else:
             missing = grad_norm_sq.new_full((), math.nan)
             results.append(torch.stack([missing if each.variance is None else each.variance for each in run]))
-    return torch.cat(results)
+    estimates = torch.cat(results)
+    return estimates * estimates.new_tensor([update.correction for update in updates])
 
 
 class MicroBatch(NamedTuple):

@@ -25,7 +25,7 @@ def derivatives(function: Elementwise, z: Tensor, y: Tensor, order: int) -> list
         for left in reversed(range(order)):
             flat = not found[-1].requires_grad
             found += [torch.zeros_like(at)] if flat else torch.autograd.grad(found[-1].sum(), at, create_graph=left > 0)
-    return [each.detach() for each in found]
+    return [each.detach() + 0 for each in found]  # Autograd's zeros have no memory until they are used.
 
 
 def value_and_residual(function: Elementwise, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,9 +65,10 @@ class LinearModel(Linear):
         start = self.X @ self.start[0]
         self.require_elementwise(torch.tensor(start), torch.tensor(self.y))
         self.require_curvature(start)
-        if not np.isfinite(self.constants.f_star) or not self.solution.converged:
+        if not (self.solution.converged and np.isfinite(self.constants.f_star)):
+            self.require_curvature(np.concatenate([start, self.y]))
             raise InputError("F has no least value that could be found. Check the loss's sign, or raise problem.l2.")
-        self.require_curvature(np.stack([start, self.solution.point.z[0]]))
+        self.require_curvature(np.concatenate([start, self.solution.point.z[0]]))
 
     @property
     def built_in(self) -> bool:
@@ -81,7 +82,9 @@ class LinearModel(Linear):
         try:
             whole, first = (derivatives(self.function, z[:rows], y[:rows], 2)[0] for rows in (None, 1))
         except (RuntimeError, TypeError, AttributeError, ValueError) as error:
-            raise InputError(f"loss(z, y) fails on tensors: {first_line(error)}. Write it in PyTorch.") from error
+            raise InputError(
+                f"loss(z, y) fails on tensors: {first_line(error)}. Give a function written in PyTorch."
+            ) from error
         if whole.shape != z.shape or not torch.allclose(whole[:1], first, equal_nan=True):
             raise InputError(
                 f"loss(z, y) gives shape {tuple(whole.shape)} for z of shape {tuple(z.shape)}, or mixes its entries. "

@@ -8,8 +8,10 @@ from matplotlib.figure import Figure
 from sgdstudy.metrics import METRICS
 from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
 from sgdstudy.report.comparison import sweep_sections
+from sgdstudy.report.own_fit import own_charts
 from sgdstudy.report.paths import paths_chart
 from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import OWN_LOOP
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory import facts
 from sgdstudy.theory.bounds import BOUNDS
@@ -23,7 +25,9 @@ def file_name(label: str) -> str:
     return re.sub(r"[^a-z]+", "_", label.lower()).strip("_") or "bound"
 
 
-RUN_CHARTS = sorted({*METRICS, "noise_floor", "paths", *(file_name(bound.quantity.label) for bound in BOUNDS)})
+RUN_CHARTS = sorted(
+    {*METRICS, "noise_floor", "paths", "variance_shares", *(file_name(bound.quantity.label) for bound in BOUNDS)}
+)
 
 
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
@@ -144,6 +148,8 @@ def plot(result: Run | Sweep) -> dict[str, Figure]:
     """The figures of a run's or a sweep's report, by name. In a notebook each shows itself."""
     if isinstance(result, Sweep):
         found = [chart for section in sweep_sections(result) for chart in section.charts]
+    elif result.info.config.loop == OWN_LOOP:
+        found = own_charts(result)
     else:
         found = charts(result, check(result))
     return {chart.name: draw(chart) for chart in found}

@@ -5,8 +5,10 @@ from sgdstudy.report import wording
 from sgdstudy.report.comparison import SWEEP_CHARTS, sweep_sections
 from sgdstudy.report.figures import RUN_CHARTS, chart_name, charts
 from sgdstudy.report.layout import Finding, Section, write_page
+from sgdstudy.report.own_fit import own_rows, own_sections
 from sgdstudy.runs.ownership import FIGURES, REPORT
 from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import OWN_LOOP
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
@@ -21,6 +23,8 @@ def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, b
     """Returns the figures as PNG, by name."""
     if run.folder is None or len(run.steps) < 1:
         raise InputError(f"The run in {run.folder} has saved no rows yet. Let it run further, then try again.")
+    if run.info.config.loop == OWN_LOOP:
+        return write_page(run.folder, wording.headline(run), own_sections(run), rows=own_rows(run))
     claims = claims or check(run)
     claims += [Claim(**vars(each)) for each in run.info.claims if each.id not in {claim.id for claim in claims}]
     sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)}

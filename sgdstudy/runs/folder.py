@@ -84,6 +84,6 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
     except Exception as error:  # Damage can raise nearly anything from zipfile, zlib or pickle.
         raise InputError(
             f"{path} is damaged ({(str(error) or repr(error)).splitlines()[0]}). The tables beside it are "
-            "untouched. Delete the checkpoint to run again from step 0, or choose another folder."
+            "untouched. Delete the checkpoint, or move it if it is your own, to run again from step 0."
         ) from error
     return checkpoint

@@ -119,6 +119,11 @@ class Record:
             for name, values in old.items():
                 self.column(name)[: len(values)] = values
 
+    def forget_after(self, row: int) -> None:
+        self.rows = min(self.rows, row + 1)
+        for values in self.columns.values():
+            values[self.rows :] = np.nan
+
     def add(self, metrics: dict[str, Series], readings: Readings) -> None:
         self.make_room(readings.rows.stop)
         updates = slice(readings.rows.start, readings.rows.start + len(readings.steps))

@@ -8,9 +8,14 @@ import numpy as np
 import torch
 
 from sgdstudy.metrics import METRICS
+from sgdstudy.probe.parts import PREFIX
 from sgdstudy.readings import Readings
 from sgdstudy.runs.record import Record
 from sgdstudy.runs.tensorboard import TensorBoard
+
+
+def always_recorded(name: str) -> bool:
+    return not METRICS[name].meter if name in METRICS else name.startswith(PREFIX)
 
 
 class Recorder:
@@ -23,7 +28,7 @@ class Recorder:
         self.refresh: Callable[[], None] = lambda: None  # Asks the producer for what it still holds.
 
     def take(self, readings: Readings) -> None:
-        metrics = {name: each for name, each in readings.series.items() if name in METRICS and not METRICS[name].meter}
+        metrics = {name: each for name, each in readings.series.items() if always_recorded(name)}
         for meter in self.meters:
             metrics |= meter.metrics(readings)
         self.record.add(metrics, readings)

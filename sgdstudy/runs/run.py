@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sgdstudy.metrics import PER_SEED
-from sgdstudy.runs.summary import DIVERGED, Summary
+from sgdstudy.runs.summary import DIVERGED, OWN_LOOP, Summary
 
 
 @dataclass
@@ -73,6 +73,8 @@ class Run:
         """φ for this run's sampling."""
         from sgdstudy.sampling import Sampler  # Reading results does not wait for PyTorch.
 
+        if self.info.config.loop == OWN_LOOP:
+            return np.nan * batch
         return Sampler(self.info.data.n, self.info.config.sampling).factor(batch)
 
     @property

@@ -12,6 +12,7 @@ from sgdstudy.verdicts import NOT_APPLICABLE
 
 FORMAT_VERSION = 1
 FINISHED, INTERRUPTED, DIVERGED = "finished", "interrupted", "diverged"
+OWN_LOOP = "own"  # A user's own Trainer, with the `Report` callback.
 
 
 @cache
@@ -158,11 +159,12 @@ class Summary:
     slopes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
     exact_curve_skipped: str | None = None
+    variance_shares: dict[str, float] = field(default_factory=dict)  # Of a user's own fit, by submodule.
     landscape: dict[str, Any] | None = None  # With two parameters: `F` on the grid of `x` and `y`.
 
     def as_json(self) -> dict[str, Any]:
         constants = given(self.constants, "optimum", "critical_step", "exact_floor")
-        own = given(self, "exact_curve_skipped", "landscape") | {
+        own = given(self, "exact_curve_skipped", "variance_shares", "landscape") | {
             "config": given(self.config, "trainer"),
             "data": given(self.data),
             "problem": given(self.problem, "probes"),

@@ -171,7 +171,7 @@ class ReplicaGroups:
             )
         readings = Readings(block, plan.lr[updates], batch, plan.factor[updates], series, snapshots)
         readings.f_star, readings.convex = self.problem.constants.f_star, self.problem.convex
-        readings.batch_is_direction = not isinstance(self.optimizer, SVRG)
+        readings.has_batch_theory = not isinstance(self.optimizer, SVRG)
         return readings
 
     def state_dict(self) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sgdstudy.errors import InputError
 from sgdstudy.runs.summary import Verdict
 from sgdstudy.theory import assumptions
 from sgdstudy.theory.assumptions import Assumption
@@ -57,8 +58,11 @@ def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evi
 def compare(claim: Bound | Inequality, e: Evidence) -> Comparison:
     if isinstance(claim, Bound):
         quantity = claim.quantity
-        samples = quantity.per_seed(e)
-        found = Comparison(quantity.label, e.t, samples.mean(1), standard_error(samples), claim.limit(e))
+        samples, limit = quantity.per_seed(e), np.asarray(claim.limit(e), dtype=float)
+        if limit.shape not in ((), e.t.shape):
+            raise InputError(f"The limit of {claim.id} has shape {limit.shape}. Give one value for each of e.t.")
+        limit = np.broadcast_to(limit, e.t.shape)
+        found = Comparison(quantity.label, e.t, samples.mean(1), standard_error(samples), limit)
         found.metric, found.units = quantity.metric, quantity.units
         found.least_error = np.sqrt(quantity.noise(e) / samples.shape[1])
         return found

@@ -28,7 +28,7 @@ def noise_floor(e: Evidence) -> float:
 def stall_cause(e: Evidence, noise_share: float) -> str:
     """A slow gap falls at a rate proportional to the step, which tells what a larger one would have done."""
     late, (fall, error) = e.eta[len(e.eta) // 2 :].mean(), later_fall(e)
-    rate = max((fall - 3 * np.nan_to_num(error)) / late if late else np.inf, e.mu * e.T)
+    rate = max((fall - 3 * np.nan_to_num(error)) / late if late else np.inf, e.mu * e.T / (1 - e.config.momentum))
 
     def cured_by(eta: float) -> bool:
         return bool(eta > 2 * late and rate * eta > 2 * SLOW)
@@ -40,10 +40,18 @@ def stall_cause(e: Evidence, noise_share: float) -> str:
         return "The steps shrank too soon: use schedule=constant, or a slower decay."
     if not e.convex:
         return "Either the least loss lies well above problem.f_star, or the step is too small for so short a run."
-    if e.config.departure == "clipping":
-        return "Clipping may be shortening the steps: raise trainer.gradient_clip_val."
-    if cured_by(1 / (2 * e.L_b)) and not e.config.departure:
-        return f"The step is too small: raise schedule.lr towards {1 / (2 * e.L_b):.2g}."
+    clip = e.config.trainer.get("gradient_clip_val") or np.inf
+    if e.column("batch_grad_norm_sq")[len(e.eta) - 1] > clip**2:
+        return "Clipping shortens the steps: raise trainer.gradient_clip_val."
+    if e.config.rule not in ("sgd", "momentum", "svrg"):
+        return "The step may be too small: try a schedule.lr ten times as large."
+    if cured_by(safe := (1 - e.config.momentum) / (2 * e.L_b)):
+        return f"The step is too small: raise schedule.lr towards {safe:.2g}."
+    slope_sq = e.column("grad_norm_sq")[e.measured]
+    if not e.run.info.problem.quadratic and slope_sq[-1] > slope_sq[0] / 2 and e.L_b <= 4 * e.L:
+        return (
+            "F is nearly straight along the path, far from its largest curvature: try a schedule.lr ten times as large."
+        )
     if e.L_b > 4 * e.L and (cured_by(1 / (2 * e.L)) or e.L_b > e.T * e.L):
         return f"A few long rows force a small step: raise batch towards {e.L_max / e.L:,.0f}, or rescale those rows."
     cause = "The problem is badly conditioned" + (f", with L/μ = {e.L / e.mu:.2g}" if e.mu else "")
@@ -89,6 +97,8 @@ def describe(e: Evidence, level: float, floor: float) -> tuple[str, str]:
     drop, error = trend(e)
     if np.isnan(drop):
         return "unclear", "unclear: too few steps were measured exactly. Lower measure.every, or run more steps."
+    if drop < -SLOW and -drop > 5 * error and e.eta[-1] <= e.eta[len(e.eta) // 4]:
+        return "rising", f"rising: the gap grew by {-drop:.0%} since the second quarter of the run. Lower the step."
     fall = later_fall(e)[0]
     if level > FAR * floor and fall < SLOW:
         how = f"fell by {fall:.1%}" if fall > 5e-4 else "hardly moved"

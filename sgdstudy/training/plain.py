@@ -109,11 +109,14 @@ class ProblemSource(Source):
         module.total = module.total.to(self.problem.device)
 
     def observe(self, observer: Observer, step: int, update: Update | None) -> dict[str, Tensor]:
-        if update is None and (step < self.plan.steps or self.module.supervisor.diverged):  # type: ignore[union-attr]
+        if update is None and step < self.plan.steps:
             return {}
         problem, theta = self.problem, self.module.weights().to(self.problem.device)
         found: dict[str, Tensor] = {}
-        self.before, self.gradient = theta, observer.gradient()[None] if update else torch.full_like(theta, torch.nan)
+        self.before, self.gradient = (
+            theta,
+            observer.gradient()[None].clone() if update else torch.full_like(theta, torch.nan),
+        )
         if self.plan.keep[step]:
             full, found = problem.exact(theta)
             found["batch_variance"] = norm_sq(full - self.gradient)
@@ -139,11 +142,14 @@ class ProblemSource(Source):
         length_sq = torch.stack([heading.square().sum() for heading in headings if heading is not None]).sum()
         return {"lr_taken": step_taken(self.before, module.weights(), length_sq, self.plan.lr[step])}
 
+    def ends_run(self, rows: int) -> bool:
+        return rows == self.plan.steps
+
     def ends_block(self, rows: int) -> bool:
         return rows in self.ends
 
     def complete(self, readings: Readings, gain: np.ndarray) -> None:
-        readings.factor = self.plan.factor[readings.steps]
+        readings.factor = self.plan.factor[readings.steps]  # The probe cannot see how these batches were drawn.
         readings.snapshots = self.plan.kept(SNAPSHOT, readings.rows.start, readings.rows.stop)
         readings.f_star, readings.convex = self.problem.constants.f_star, self.problem.convex
         if estimate := readings.series.get("variance_estimate"):

@@ -98,7 +98,7 @@ def earlier_run(folder: Path, study: Study, summary: Summary) -> Earlier | None:
 def require_same_settings(folder: Path, run: Run, study: Study, summary: Summary) -> None:
     old, new = identity(run.info), identity(summary)
     # The rows that "auto" measures depend on the horizons that the run has had.
-    skipped = {"measure.steps"}
+    skipped = {"measure.steps"} | (set() if run.info.config.meters_left_out else {"measure.without"})
     if study.every is None and old["measure.every"] in (1, "checkpoints"):
         skipped.add("measure.every")
     if run.info.problem.probes and not study.problem.built_in:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning import Callback
 
-from sgdstudy.callbacks import Meter
+from sgdstudy.callbacks.meters import Meter, replay_history
 from sgdstudy.errors import InputError, Interrupted, require_number
 from sgdstudy.problems import Problem
 from sgdstudy.report import views
@@ -84,6 +84,7 @@ def train(
             and earlier.run.info.config.steps == study.steps
             and not bounds
         ):
+            replay_history(earlier.run, callbacks)
             return earlier.run
         summary.seconds = time.perf_counter() - started
         if earlier:
