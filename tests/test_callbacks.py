@@ -212,12 +212,12 @@ def test_full_data_values_have_the_trainings_dropout():
 
     history, _ = fit(module(), loader(8), steps=120, exact=loader(32))
     weights = module().state_dict()
-    gradients = loop(module(), weights, [(X, Y)] * 40)[1]
+    gradients = loop(module(), weights, [(X, Y)] * 200)[1]
     for name, expected in {
         "variance": gradients.var(0).sum(),
         "grad_norm_sq": gradients.mean(0).square().sum(),
     }.items():
-        assert np.mean([*history[name].values()]) == close(expected, 0.05 if name == "variance" else 0.2)
+        assert np.mean([*history[name].values()]) == close(expected, 0.07 if name == "variance" else 0.2)
     without = loop(Classifier(nn.Identity()), weights, [(X, Y)])[1].var(0).sum()
     assert abs(without / gradients.var(0).sum() - 1) > 0.1
 

@@ -79,8 +79,11 @@ class Call:
             node.register_prehook(partial(_keep, self.grads, len(self.grads) - 1, output.output_nr, geometry))
             self.nodes.append(node)
 
+    def intact(self) -> bool:
+        return [x._version for x in self.inputs] == self._versions
+
     def terms(self) -> Terms:
-        if [x._version for x in self.inputs] != self._versions:
+        if not self.intact():
             raise NotExact(f"the input of {self} was overwritten after the call", "Do not change it in place.")
         return self.rule(self)
 

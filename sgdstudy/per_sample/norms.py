@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.linalg import vector_norm
 from torch.nn.modules.module import (
     _global_forward_hooks_with_kwargs,
     register_module_forward_hook,
@@ -18,8 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from sgdstudy.per_sample.attention import Projections
 from sgdstudy.per_sample.calls import Call, Layout, NotExact, leaves, nodes_of
 from sgdstudy.per_sample.generic import rerun, tensors_in
-from sgdstudy.per_sample.gradients import Norms, Term
-from sgdstudy.per_sample.layers import mixes_samples, rule_for
+from sgdstudy.per_sample.gradients import HALF, Norms, Term
+from sgdstudy.per_sample.layers import linear, mixes_samples, rule_for
 from sgdstudy.per_sample.shared import broadcasts, users_of
 
 OUTSIDE = "Use each weight only through a call of its layer."
@@ -117,7 +118,24 @@ class SampleNorms:
 
     def norms(self, parameters: Iterable[Tensor] | None = None) -> Norms:
         with plain_arithmetic():
-            return Norms.of(self.terms(parameters))
+            return self._norms_of_linear_layers(parameters) or Norms.of(self.terms(parameters))
+
+    def _norms_of_linear_layers(self, parameters: Iterable[Tensor] | None) -> Norms | None:
+        """A short cut for the commonest network: Linear layers on vectors, each used once and trained whole."""
+        unused, biases = set(map(id, parameters or ())), []
+        parts: list[Tensor] = []
+        for call in self.calls:
+            if call.rule is not linear or call.spread or (delta := call.grads[0]) is None:
+                return None
+            x, own = call.inputs[0], call.layer._parameters
+            ids = [id(p) for p in own.values() if p is not None]
+            simple = x.ndim == 2 and x.shape[0] == self.layout.batch_size and x.dtype == delta.dtype not in HALF
+            if not (simple and unused.issuperset(ids) and call.intact()):
+                return None
+            unused.difference_update(ids)
+            parts += vector_norm(x, 2, 1), vector_norm(delta, 2, 1)
+            biases.append(len(ids) == 2)
+        return Norms(parts, tuple(biases)) if parts and not self.mixing else None
 
     def terms(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, list[Term]]:
         """The per-sample gradients of each recorded use of `parameters`. Call it in `plain_arithmetic`."""

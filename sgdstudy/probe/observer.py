@@ -15,10 +15,10 @@ from sgdstudy.per_sample.gradients import Norms, flatten, widen
 from sgdstudy.probe import parts
 from sgdstudy.probe.feed import Feed
 from sgdstudy.probe.objective import Objective
-from sgdstudy.probe.sums import SampleSums, norm_sq, total_norm_sq
+from sgdstudy.probe.sums import SampleSums, norm_sq, norms_of
 from sgdstudy.probe.support import grad_is_untouched, require_supported
 from sgdstudy.probe.twin import trained
-from sgdstudy.probe.update import MicroBatch, Update, all_sum, combine
+from sgdstudy.probe.update import MicroBatch, Update, all_sum, combine, estimates
 
 SPLIT_EVERY = 10  # With `by_part`, the variance is split at this many first steps, and then at one step in as many.
 
@@ -39,6 +39,7 @@ class Observer(Callback):
         self.warned: list[str] = []
         self.largest_batch = 0
         self._open = False  # From the start of a batch to the end of its first backward pass.
+        self._backward = False  # Whether that pass has begun.
 
     def on_update(self, update: Update) -> None:
         """Called once for each optimiser step, on every rank, while the weights are still θ_τ."""
@@ -52,6 +53,9 @@ class Observer(Callback):
         warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")  # Ours skip it.
         self._untouched = grad_is_untouched(trainer, module, self)
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # With one backward pass a step, and nothing that comes between, one of Lightning's hooks does for two.
+        direct = self._untouched and trainer.accumulate_grad_batches == 1
+        self.on_after_backward = None if direct else self._after_backward  # type: ignore[assignment, method-assign]
         self._scale: float | Tensor = 1.0
         self._begin_step()
 
@@ -81,6 +85,7 @@ class Observer(Callback):
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         if not self._open:
             return
+        self._backward = True
         objective, self._gain = self.objective, math.nan if self.reduction else 1.0
         try:
             self._strays = objective.meter.before_backward(loss) if self.variance else []
@@ -98,8 +103,8 @@ class Observer(Callback):
         if self._scaler is not None or trainer.accumulate_grad_batches > 1:
             self._loss = self._loss * (trainer.accumulate_grad_batches / self._scale)
 
-    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
-        if not self._open:  # LBFGS goes on to evaluate other weights within the same step.
+    def _after_backward(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self._backward:  # LBFGS goes on to evaluate other weights within the same step.
             return
         self._parameters = trained(trainer)
         try:
@@ -127,14 +132,15 @@ class Observer(Callback):
         return parts.top_level(self.objective.module, self._parameters) if due else {}
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
+        self._after_backward(trainer, module)
         self._close()
         if not self._micro_batches:
             return
         fused = self._scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
         self._grad_scale = self._scale if fused else None  # A fused optimiser unscales as it steps.
-        norm = total_norm_sq([grad for p in self._parameters if (grad := p.grad) is not None])
-        norm = norm / self._scale**2 if fused else norm
-        update = combine(trainer, self._micro_batches, norm, inexact=self.variance and bool(self._fault))
+        norms = norms_of([grad for p in self._parameters if (grad := p.grad) is not None])
+        norms = [norm / self._scale for norm in norms] if fused else norms
+        update = combine(trainer, self._micro_batches, norms, inexact=self.variance and bool(self._fault))
         update.factor = self.objective.feed.factor(update.factor)
         if update.two_batch:
             update.variance = self._from_two_batches(trainer, update)
@@ -142,9 +148,10 @@ class Observer(Callback):
             self.method, update.variance = "per-sample gradients", self._from_samples(trainer, update)
             update.correction = self.objective.feed.correction
         if self._scaler is not None:  # The scaler skips a step that overflows, so it has no measurements.
-            finite = update.batch_grad_norm_sq.isfinite()
-            update.variance, update.correction = update.variance_estimate.where(finite, math.nan), 1.0
-            update.batch_grad_norm_sq = update.batch_grad_norm_sq.where(finite, math.nan)
+            (norm_sq_of_g,), (variance,) = estimates([update])
+            finite = norm_sq_of_g.isfinite()
+            update.variance, update.correction = variance.where(finite, math.nan), 1.0
+            update.gradient_norms = [norm_sq_of_g.sqrt().where(finite, math.nan)]
         update.by_part = self._by_part
         self._begin_step()
         self.on_update(update)
@@ -195,7 +202,7 @@ class Observer(Callback):
 
     def _close(self) -> None:
         if self._open:
-            self._open, self._batch = False, None
+            self._open, self._backward, self._batch = False, False, None
             self.objective.meter.clear()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

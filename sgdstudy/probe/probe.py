@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from sgdstudy.probe.observer import Observer
-from sgdstudy.probe.update import Update, variance_estimates
+from sgdstudy.probe.update import Update, estimates
 from sgdstudy.readings import Readings, Series
 
 
@@ -100,10 +100,11 @@ class Probe(Observer):
         steps = np.arange(self.step - len(updates), self.step)
         series = {name: Series(np.array(list(values)), column(list(values.values()))) for name, values in found.items()}
         if updates:
-            loss, variance = column([update.batch_loss for update in updates]), column(variance_estimates(updates))
+            loss = column([update.batch_loss for update in updates])
+            second, variance = map(column, estimates(updates))
             series["batch_loss"] = Series(steps, loss)
             series["mean_batch_loss"] = Series(steps, loss / torch.from_numpy(numbers("loss_gain"))[:, None])
-            series["batch_grad_norm_sq"] = Series(steps, column([update.batch_grad_norm_sq for update in updates]))
+            series["batch_grad_norm_sq"] = Series(steps, second)
             series["variance_estimate"] = Series(steps, variance)
             if (two := numbers("two_batch") > 0).any():
                 factor = torch.from_numpy(np.where(two, numbers("factor"), np.nan))

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from sgdstudy.per_sample import SampleNorms
-from sgdstudy.per_sample.gradients import Norms, add, flatten, total
+from sgdstudy.per_sample.gradients import Norms, flatten, total
 from sgdstudy.per_sample.norms import plain_arithmetic
 from sgdstudy.readings import spread
 
 SHORT_VECTOR = 2**17
-WORTH_A_CALL = 2**14
+ACCURATE_NORM = 2**12  # `torch.norm` loses digits on more float32 entries than this.
+FULL = (torch.float32, torch.float64)
 
 
 @dataclass
@@ -52,8 +53,12 @@ def norm_sq(vector: Tensor) -> Tensor:
     return vector.dot(vector) if len(vector) <= SHORT_VECTOR else torch.square(vector).sum()
 
 
-def total_norm_sq(tensors: list[Tensor]) -> Tensor:
-    """Of all the tensors together. Only the small ones are worth copying into one vector."""
-    small = [x for x in tensors if x.numel() < WORTH_A_CALL]
-    groups = [[x] for x in tensors if x.numel() >= WORTH_A_CALL] + ([small] if small else [])
-    return add([norm_sq(flatten(group)) for group in groups or [[torch.zeros(1)]]])
+def norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Lengths whose squares add up to that of all the tensors together. The small ones share one call."""
+    small, large = [], []
+    for x in tensors or [torch.zeros(1)]:
+        if x.numel() <= ACCURATE_NORM and x.dtype in FULL and not x.is_sparse:
+            small.append(x)
+        else:
+            large.append(norm_sq(flatten([x])).sqrt())
+    return [*torch._foreach_norm(small), *large] if small else large

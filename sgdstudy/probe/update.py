@@ -25,7 +25,7 @@ class Update:
     lr: float
     batch: int
     batch_loss: Tensor
-    batch_grad_norm_sq: Tensor
+    gradient_norms: list[Tensor]  # Their squares add up to ‖g‖².
     factor: float  # φ, with E‖g/gain − ∇F‖² = φV.
     gain: float
     loss_gain: float
@@ -34,34 +34,32 @@ class Update:
     correction: float = 1.0  # Makes a batch's sample variance unbiased where rows are not repeated.
     by_part: dict[str, Tensor] | None = None  # V̂ in each submodule, at some steps.
 
-    @property
-    def variance_estimate(self) -> Tensor:
-        """Unbiased for V; NaN where there is no estimate."""
-        return variance_estimates([self])[0]
 
-
-def variance_estimates(updates: list[Update]) -> Tensor:
-    """Finish the estimates of like steps together, which costs no more than finishing one."""
+def estimates(updates: list[Update]) -> tuple[Tensor, Tensor]:
+    """‖g‖² and V̂, which is NaN where there is none. Like steps are finished together, at the cost of one."""
 
     def kind(update: Update) -> Any:
         norms = update.variance
-        return (len(norms.parts), norms.biases, update.batch, update.gain) if isinstance(norms, Norms) else ()
+        by_samples = (len(norms.parts), norms.biases, update.batch, update.gain) if isinstance(norms, Norms) else None
+        return len(update.gradient_norms), update.correction, by_samples
 
-    results = []
-    for key, group in groupby(updates, kind):
+    second, variance = [], []
+    for (_, correction, by_samples), group in groupby(updates, kind):
         run: list[Any] = list(group)
-        grad_norm_sq = torch.stack([update.batch_grad_norm_sq for update in run])
-        if key:
+        lengths = torch.stack([norm for update in run for norm in update.gradient_norms])
+        second.append(lengths.view(len(run), -1).square().sum(1))
+        if by_samples:
             # g = Σ c_i with c_i = gain·g_i / b, so Σ ‖g_i − ḡ‖² = (b Σ ‖c_i‖² − ‖g‖²) b / gain².
-            _, biases, b, gain = key
-            parts = [torch.stack(part) for part in zip(*(each.variance.parts for each in run), strict=True)]
-            shares = Norms(parts, biases).each().sum(1)
-            results.append(spread(shares * b, grad_norm_sq) * (b / (b - 1) / gain**2))
+            _, biases, b, gain = by_samples
+            parts = torch.cat([part for each in run for part in each.variance.parts]).view(len(run), -1, b)
+            shares = Norms(list(parts.unbind(1)), biases).each().sum(1)
+            variance.append(spread(shares * b, second[-1]) * (correction * b / (b - 1) / gain**2))
         else:
-            missing = grad_norm_sq.new_full((), math.nan)
-            results.append(torch.stack([missing if each.variance is None else each.variance for each in run]))
-    estimates = torch.cat(results)
-    return estimates * estimates.new_tensor([update.correction for update in updates])
+            missing = lengths.new_full((), math.nan)
+            variance.append(
+                correction * torch.stack([missing if each.variance is None else each.variance for each in run])
+            )
+    return torch.cat(second), torch.cat(variance)
 
 
 class MicroBatch(NamedTuple):
@@ -70,11 +68,11 @@ class MicroBatch(NamedTuple):
     gain: float  # That loss over the mean per-sample loss; NaN where it is not known.
 
 
-def combine(trainer: Trainer, parts: list[MicroBatch], grad_norm_sq: Tensor, inexact: bool) -> Update:
+def combine(trainer: Trainer, parts: list[MicroBatch], norms: list[Tensor], inexact: bool) -> Update:
     """g = Σ_k w_k ḡ_k over the micro-batches' mean gradients ḡ_k, so φ = Σ_k (w_k² / b_k) / (Σ_k w_k)²."""
     processes = trainer.world_size
     rows = [(1, part.size, part.gain, part.gain**2 / (part.size or math.nan), inexact) for part in parts]
-    sums: list[Any] = list(map(sum, zip(*rows, strict=True)))
+    sums: Any = rows[0] if len(rows) == 1 else list(map(sum, zip(*rows, strict=True)))
     loss = add([part.loss for part in parts])
     if processes > 1:
         sums = all_sum(trainer, torch.tensor(sums, dtype=torch.float64, device=loss.device)).tolist()
@@ -84,7 +82,7 @@ def combine(trainer: Trainer, parts: list[MicroBatch], grad_norm_sq: Tensor, ine
         lr=_step_size(trainer.optimizers[0]),
         batch=int(size),
         batch_loss=loss / count if count > 1 else loss,
-        batch_grad_norm_sq=grad_norm_sq,
+        gradient_norms=norms,
         factor=weight_sq / weight**2,
         gain=weight / (trainer.accumulate_grad_batches * processes),
         loss_gain=1.0 if math.isnan(weight) else weight / count,

@@ -66,7 +66,7 @@ def own_rows(run: Run) -> Rows:
         *rows,
         (
             "Method",
-            f"{config.rule}, {info.formula}, batches of {config.batch} drawn {config.sampling}, on {info.device}",
+            f"{config.rule}, {info.formula}, batches of {config.batch} ({config.sampling}), on {info.device}",
         ),
         ("Model", counted(info.problem.parameters, "trained parameter")),
         *(("Note", note) for note in info.notes),

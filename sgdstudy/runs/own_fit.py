@@ -9,6 +9,7 @@ from sgdstudy.errors import InputError
 from sgdstudy.metrics import GAP, METRICS, VARIANCE
 from sgdstudy.probe.loader_source import LoaderSource
 from sgdstudy.probe.probe import Probe
+from sgdstudy.probe.update import Update
 from sgdstudy.readings import Readings
 from sgdstudy.runs.record import Record
 from sgdstudy.runs.recorder import Recorder
@@ -18,6 +19,7 @@ class OwnFit(Probe):
     """It also keeps the rows so far in the trainer's checkpoints, so that a resumed fit has them."""
 
     state_key = "the sgdstudy meters"
+    on_train_batch_end = None  # type: ignore[assignment]  # Nothing here waits for the update.
 
     def __init__(self) -> None:
         self.recorder = Recorder(Record())
@@ -36,9 +38,9 @@ class OwnFit(Probe):
         timed = any(getattr(each, "_train_time_interval", None) for each in ours)
         self.looks_every = [1] if timed else [n for each in ours if (n := getattr(each, "_every_n_train_steps", 0))]
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        super().on_train_batch_end()
-        if self.looks_every and any(self.step % steps == 0 for steps in self.looks_every):
+    def on_update(self, update: Update) -> None:
+        super().on_update(update)
+        if self.source.ends_block(self.step) or any(self.step % steps == 0 for steps in self.looks_every):
             self.flush()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

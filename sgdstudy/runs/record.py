@@ -70,7 +70,7 @@ def best_known(name: str, metrics: dict[str, Series], readings: Readings) -> Ten
     return values
 
 
-def reduce(metrics: dict[str, Series], readings: Readings) -> Reduced:
+def reduce(metrics: dict[str, Series], readings: Readings, summed: bool = True) -> Reduced:
     """The part of `Record.add` that runs on the device: means and errors, the snapshots' rows, and sums."""
     reduced, snapshots = {}, readings.snapshots
     for name, (steps, values) in metrics.items():
@@ -86,9 +86,9 @@ def reduce(metrics: dict[str, Series], readings: Readings) -> Reduced:
 
     # Each running sum's increase up to each snapshot in turn, and then to the end of the block.
     edges = [0, *(snapshots - readings.rows.start).tolist(), len(readings.steps)]
-    for metric in ("suboptimality", "grad_norm_sq") if len(readings.steps) else ():
+    for metric in ("suboptimality", "grad_norm_sq") if len(readings.steps) and summed else ():
         if (best := best_known(metric, metrics, readings)) is not None:
-            names = [name for name, (summed, _) in RUNNING_SUMS.items() if summed == metric]
+            names = [name for name, (term, _) in RUNNING_SUMS.items() if term == metric]
             weights = to_device_of(np.stack([readings.lr ** RUNNING_SUMS[name][1] for name in names]), best)
             parts = torch.stack([weights[:, a:b] @ best[a:b] for a, b in pairwise(edges)], 1)
             reduced |= {("sums", name): Series(snapshots, part) for name, part in zip(names, parts, strict=True)}
@@ -128,7 +128,7 @@ class Record:
         self.make_room(readings.rows.stop)
         updates = slice(readings.rows.start, readings.rows.start + len(readings.steps))
         self.column("lr")[updates], self.column("batch")[updates] = readings.lr, readings.batch
-        reduced = reduce(metrics, readings)
+        reduced = reduce(metrics, readings, summed=bool(self.snapshots) or bool(len(readings.snapshots)))
         tensors = [series.values.reshape(-1) for series in reduced.values()]
         flat = torch.cat(tensors).cpu().numpy() if tensors else np.empty(0)
         unknown = np.full((len(readings.snapshots) + 1, self.seeds), np.nan if len(readings.steps) else 0.0)
