@@ -19,7 +19,7 @@ hydra:
 
       problem=, data= and their keys are those of the train command. Name the folder with hydra.run.dir=DIR.
 
-      Experiments: batch_variance, noise_floor, strongly_convex, convex, nonconvex, staged, batch_rate,
-      divergence, saddle, remedies, and any other file in conf/experiment.
+      Experiments: batch_variance, schedules, noise_floor, shuffling, strongly_convex, convex, nonconvex, staged,
+      batch_rate, divergence, saddle, remedies, and any other file in conf/experiment.
 
       $CONFIG

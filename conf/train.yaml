@@ -18,7 +18,7 @@ seeds: auto # 32, or fewer for a costly problem
 seed: 0
 measure:
   every: auto # exact metrics every N steps
-  exact_curve: auto # ridge: the exact expected curve; auto skips it where it would be slow
+  exact_curve: auto # linear models: the predicted curve; auto skips it where it would be slow
 bounds: [] # dotted names of your own Bound objects
 device: auto # cpu or cuda
 dtype: auto # float64 for convex problems, float32 for networks

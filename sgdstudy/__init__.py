@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sgdstudy.runs.sweep import Sweep, load
     from sgdstudy.training.blocks import BlockModule
     from sgdstudy.training.plain import PlainModule
+    from sgdstudy.training.predict import predict
     from sgdstudy.training.study import Study
     from sgdstudy.training.train import train
 
@@ -25,12 +26,13 @@ HOMES = {
     "runs.sweep": ("Sweep", "load"),
     "training.blocks": ("BlockModule",),
     "training.plain": ("PlainModule",),
+    "training.predict": ("predict",),
     "training.study": ("Study",),
     "training.train": ("train",),
 }
 __all__ = [
     "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "LinearModel", "Logistic", "Network",
-    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "train",
+    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "predict", "train",
 ]  # fmt: skip
 
 

@@ -213,12 +213,8 @@ class StagedBatch(Staged):
 
 
 @dataclass(frozen=True)
-class Cosine(Schedule):
-    """A linear rise over `warmup` steps, then half a cosine that reaches 0 at `horizon` (T by default).
-
-    >>> [Cosine(lr=1.0, warmup=2, horizon=6)(step) for step in (0, 1, 2, 4, 6, 9)]
-    [0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
-    """
+class Annealed(Schedule):
+    """A linear rise over `warmup` steps, then a `fall` that reaches 0 at `horizon` (T by default)."""
 
     warmup: int = 0
     horizon: Any = AUTO
@@ -232,18 +228,65 @@ class Cosine(Schedule):
                 "Shorten the warm-up or run more steps."
             )
 
-    def shape(self, step: np.ndarray) -> np.ndarray:
-        progress = np.clip((step - self.warmup) / (self.horizon - self.warmup), 0, 1)
-        rise = (step + 1) / max(self.warmup, 1)
-        return np.where(step < self.warmup, rise, (1 + np.cos(np.pi * progress)) / 2)
+    def fall(self, step: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
 
-    def formula(self) -> str:
-        rise = f", after a linear rise over {self.warmup} steps" if self.warmup else ""
-        since = f"(τ−{self.warmup})" if self.warmup else "τ"
-        return f"η = {self.lr:.4g} · (1 + cos(π{since}/{self.horizon - self.warmup}))/2{rise}"
+    def shape(self, step: np.ndarray) -> np.ndarray:
+        return np.where(step < self.warmup, (step + 1) / max(self.warmup, 1), self.fall(step))
+
+    def rise(self) -> str:
+        return f", after a linear rise over {self.warmup} steps" if self.warmup else ""
 
     def complete(self, lr: float, scales: Scales) -> tuple[dict[str, Any], list[str]]:
         return ({"horizon": scales.steps} if self.horizon == AUTO else {}), []
+
+
+@dataclass(frozen=True)
+class Cosine(Annealed):
+    """After the warm-up, half a cosine down to 0.
+
+    >>> [Cosine(lr=1.0, warmup=2, horizon=6)(step) for step in (0, 1, 2, 4, 6, 9)]
+    [0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
+    """
+
+    def fall(self, step: np.ndarray) -> np.ndarray:
+        progress = np.clip((step - self.warmup) / (self.horizon - self.warmup), 0, 1)
+        return (1 + np.cos(np.pi * progress)) / 2
+
+    def formula(self) -> str:
+        since = f"(τ−{self.warmup})" if self.warmup else "τ"
+        return f"η = {self.lr:.4g} · (1 + cos(π{since}/{self.horizon - self.warmup}))/2{self.rise()}"
+
+
+@dataclass(frozen=True)
+class Linear(Annealed):
+    """After the warm-up, flat for the share `hold` of the horizon, and then a straight line down to 0.
+
+    >>> [Linear(lr=1.0, warmup=2, horizon=10, hold=0.4)(step) for step in (0, 1, 6, 7, 9, 10, 12)]
+    [0.5, 1.0, 1.0, 0.75, 0.25, 0.0, 0.0]
+    """
+
+    hold: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        share = require_number("schedule.hold", self.hold, zero=True)
+        if share >= 1 or (self.horizon != AUTO and self.decay <= 0):
+            raise InputError(
+                f"schedule.hold={self.hold} leaves no step to decay in. It is a share of the run, such as 0.8, "
+                "and follows the warm-up: lower either."
+            )
+
+    @property
+    def decay(self) -> float:
+        """The steps that the fall takes."""
+        return self.horizon - self.warmup - self.hold * self.horizon
+
+    def fall(self, step: np.ndarray) -> np.ndarray:
+        return np.clip((self.horizon - step) / self.decay, 0, 1)
+
+    def formula(self) -> str:
+        return f"η = {self.lr:.4g} · min(1, ({self.horizon} − τ)/{self.decay:.10g}){self.rise()}"
 
 
 @dataclass(frozen=True)

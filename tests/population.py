@@ -8,7 +8,7 @@ import sgdstudy
 from sgdstudy import schedules
 
 SHAPES = ("plain", "outlier", "target outlier", "rare category", "heavy tails", "tiny", "wide", "offset", "noiseless")
-SCHEDULES = ("Constant", "Constant", "Inverse", "Sqrt", "Poly", "Staged", "StagedBatch", "Cosine")
+SCHEDULES = ("Constant", "Constant", "Inverse", "Sqrt", "Poly", "Staged", "StagedBatch", "Cosine", "Linear")
 
 
 def awkward_problem(rng):
@@ -49,8 +49,10 @@ def draw(number):
         "exact_curve": True,
         "device": "cpu",
     }
-    if settings["batch"] <= problem.n and rng.random() < 0.3:
-        settings["sampling"] = "distinct"
+    if settings["batch"] <= problem.n:
+        settings["sampling"] = str(rng.choice(["iid", "iid", "distinct", "shuffle"]))
+    if rng.random() < 0.15:
+        settings["optimizer"] = "momentum"
     return problem, settings, shape
 
 

@@ -22,6 +22,8 @@ SMALLER = {
     "nonconvex": ["problem=mlp", "data.rows=200", "experiment.steps=300", "experiment.powers=[1,1.5]"],
     "remedies": ["problem=ridge", "problem.l2=1", "experiment.grid=[1.0]", "experiment.passes=40"],
     "saddle": [],
+    "schedules": ["experiment.steps=300", "experiment.seeds=32"],
+    "shuffling": ["problem=logistic", "experiment.factors=[2,8]"],
     "staged": ["problem=ridge", "problem.l2=0.1", "experiment.steps=3000"],
     "strongly_convex": ["experiment.steps=5000"],
 }

@@ -62,7 +62,7 @@ def test_plot_draws_the_measurement_with_its_theory(run):
     figure = sgdstudy.plot(run)["suboptimality"]
     axes = figure.axes[0]
     lines = {line.get_label(): line for line in axes.lines}
-    assert {"measured", "exact expectation", "slope −0.5"} <= lines.keys()
+    assert {"measured", "predicted (exact)", "slope −0.5"} <= lines.keys()
     assert lines["measured"].get_ydata()[-1] == run.final("suboptimality")[0]
     assert axes.get_xscale() == axes.get_yscale() == "log" and axes.get_xlabel() and axes.get_ylabel()
     assert figure._repr_png_().startswith(b"\x89PNG")

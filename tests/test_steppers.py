@@ -26,7 +26,7 @@ from sgdstudy.training import sizing
 
 def assert_no_theorem_applies(run):
     applied = {claim["id"]: claim["verdict"] for claim in run.summary["claims"] if claim["verdict"] != "not_applicable"}
-    assert applied.keys() <= {"update", "f-star"} and set(applied.values()) == {"consistent"}
+    assert applied.keys() <= {"update", "f-star", "prediction"} and set(applied.values()) == {"consistent"}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -169,6 +170,7 @@ class Slurm(Launcher):
                     return super().launch(launcher, jobs)
                 except (FailedJobError, FailedSubmissionError, UncompletedJobError) as error:
                     if not submitted():
+                        remove_new(pattern.parent, earlier)
                         raise InputError(
                             f"Slurm refused the jobs: {' '.join(str(error).split())} "
                             "Check cluster.partition, .account, .gpus, .cpus and .memory against `sinfo`."
@@ -192,6 +194,14 @@ class Slurm(Launcher):
         if stop.signal == signal.SIGUSR2:
             signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues the job.
         sys.exit(stop.status)
+
+
+def remove_new(folder: Path, earlier: set[Path]) -> None:
+    """Take back the files of a submission that Slurm refused."""
+    with suppress(OSError):
+        for path in set(folder.glob("*")) - earlier:
+            path.unlink()
+        folder.rmdir()
 
 
 def use_threads(count: int) -> None:

@@ -50,7 +50,7 @@ def run(lab: Lab, fractions: list[float], batch: int, steps: int) -> Outcome:
         paths.caption = "Above η_crit rare paths carry the expectation, so a mean over a few seeds falls short of it."
         for colour, (k, run) in enumerate(runs.items()):
             paths.lines.append(measured(run, "suboptimality", f"{k:g} η_crit: {run.status}", colour))
-            paths.lines += expected(run, "suboptimality", "exact expectation" * (colour == len(runs) - 1))
+            paths.lines += expected(run, "suboptimality", "predicted" * (colour == len(runs) - 1))
         limits = [
             Line("η_crit, exact", b, critical),
             Line("2/L_b", b, low, kind="theory", colour=1),

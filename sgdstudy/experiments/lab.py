@@ -1,15 +1,16 @@
 """What an experiment is given, what it returns, and the ways it reaches a verdict."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from sgdstudy.problems import Problem
+from sgdstudy.problems import Linear, Problem
 from sgdstudy.report.charts import Chart
 from sgdstudy.report.layout import Finding
 from sgdstudy.runs.run import Run
+from sgdstudy.theory.prediction import MAX_PARAMETERS
 from sgdstudy.theory.statistics import Slope
 from sgdstudy.training.train import train
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, overall
@@ -36,6 +37,12 @@ class Lab:
 
     def strongly_convex(self) -> dict[str, Problem]:
         return self.only(lambda problem: problem.constants.mu, "a strongly convex problem")
+
+    def predictable(self) -> dict[str, Problem]:
+        return self.only(
+            lambda problem: isinstance(problem, Linear) and problem.size <= MAX_PARAMETERS and problem.constants.mu,
+            f"a strongly convex linear model with at most {MAX_PARAMETERS:,} parameters",
+        )
 
 
 @dataclass
@@ -67,8 +74,7 @@ class Outcome:
                 verdict = overall([record.verdict for record in found])
                 worst = max((each for each in found if each.verdict == verdict), key=lambda each: each.ratio or 0)
                 reason = worst.reason + (f" The closest of {len(found)} runs." if len(found) > 1 else "")
-                finding = Finding(f"{name}: {label}", verdict, reason, worst.statement, worst.assumes, worst.ratio)
-                self.findings.append(finding)
+                self.findings.append(replace(Finding.of(worst), name=f"{name}: {label}", reason=reason))
 
 
 def slug(*parts: str) -> str:

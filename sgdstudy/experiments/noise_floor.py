@@ -33,7 +33,7 @@ def run(lab: Lab, batch: int, factors: list[int]) -> Outcome:
         curves = Chart(slug("noise_floor", label), f"Constant steps: {label}", STEP, "F − F*")
         for colour, ((eta, b), run) in enumerate(runs.items()):
             curves.lines.append(measured(run, "suboptimality", f"η = {eta:.3g}, b = {b}", colour))
-            curves.lines += expected(run, "suboptimality", "exact expectation" * (colour == len(runs) - 1))
+            curves.lines += expected(run, "suboptimality", None if colour == len(runs) - 1 else "")
         span = max(2, math.ceil(4 / (mu * lr)))
         lines = [replace(line, x=line.x[:span], y=line.y[:span], error=None) for line in curves.lines]
         start = Chart(slug("linear_phase", label), f"The first steps: {label}", STEP, "F − F*", lines, log_x=False)

@@ -41,7 +41,8 @@ def write_results(folder: Path, results: dict[str, Result], command: str) -> Non
     records, sections, verdicts = {}, [], []
     for name, (outcome, summary, method, own_command, seconds) in results.items():
         checks = [
-            {key: getattr(each, key) for key in ("name", "verdict", "reason", "ratio")} for each in outcome.findings
+            {key: getattr(each, key) for key in ("name", "verdict", "reason", "ratio", "final_ratio")}
+            for each in outcome.findings
         ]
         records[name] = {"verdict": outcome.verdict, **outcome.numbers, "checks": checks, "seconds": seconds}
         findings = [replace(each, link=name) for each in outcome.findings]

@@ -41,7 +41,7 @@ def run(lab: Lab, rates: list[float], steps: int) -> Outcome:
             for colour, (rate, run) in enumerate(runs.items()):
                 chart.lines += [
                     measured(run, metric, f"2cμ = {rate:g}", colour),
-                    *expected(run, metric, "exact expectation" * (colour == 0)),
+                    *expected(run, metric, "predicted" * (colour == 0)),
                 ]
                 late = run.snapshots[run.snapshots >= steps / 10]
                 limit, statement = (

@@ -185,7 +185,7 @@ def listing(sweep: Sweep) -> Section:
         lr = shown(float(f"{info.config.flat()[LR]:.4g}")) if info else ""
         ending = info.facts["phase"].value.replace("_", " ") if info and info.facts else ""
         gap = with_error(row.get(GAP, np.nan), row.get(f"{GAP}_sem", np.nan))
-        rows.append([row["run"], row["status"], lr, gap, ending, tally(c.verdict for c in info.claims) if info else ""])
+        rows.append([row["run"], row["status"], lr, gap, ending, tally(info.claims) if info else ""])
     return Section("The runs", table=rows, name="runs", folded=len(rows) > 41)
 
 

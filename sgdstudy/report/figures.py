@@ -26,7 +26,14 @@ def file_name(label: str) -> str:
 
 
 RUN_CHARTS = sorted(
-    {*METRICS, "noise_floor", "paths", "variance_shares", *(file_name(bound.quantity.label) for bound in BOUNDS)}
+    {
+        *METRICS,
+        "gap_parts",
+        "noise_floor",
+        "paths",
+        "variance_shares",
+        *(file_name(bound.quantity.label) for bound in BOUNDS),
+    }
 )
 
 
@@ -39,11 +46,11 @@ def measured(run: Run, metric: str, label: str = "measured", colour: int | str =
     return Line(label, steps[x], values, steps.get(f"{metric}_sem"), colour=colour)
 
 
-def expected(run: Run, metric: str, label: str = "exact expectation", colour: int | str = 6) -> list[Line]:
-    """Ridge's exact curve, if the run has it."""
+def expected(run: Run, metric: str, label: str | None = None, colour: int | str = 6) -> list[Line]:
+    """The predicted curve, if the run has it."""
     if (name := f"expected_{metric}") not in run.steps:
         return []
-    values = run.steps[name]
+    values, label = run.steps[name], f"predicted ({run.info.prediction})" if label is None else label
     return [Line(label, run.steps["step"], values.where(values > run.smallest(metric)), kind="theory", colour=colour)]
 
 
@@ -68,6 +75,23 @@ def sequence_chart(run: Run, metric: str, y_label: str) -> Chart:
         chart.caption = f"{fit.text()} over the last decade of steps."
     slope = -1.0 if metric.startswith("averaged") and run.info.constants.mu else reference_slope(run)
     return with_slope(chart, run, run.snapshots, run.per_seed(metric).mean(1), slope)
+
+
+def parts_chart(run: Run) -> list[Chart]:
+    """E F(θ) − F* = (F(Eθ) − F*) + (E F(θ) − F(Eθ))."""
+    if "expected_start_suboptimality" not in run.steps:
+        return []
+    gap, start = run.steps["expected_suboptimality"], run.steps["expected_start_suboptimality"]
+    parts = {"left from the start": start, "due to noise": gap - start}
+    lines = [measured(run, "suboptimality"), *expected(run, "suboptimality")]
+    for colour, (label, part) in enumerate(parts.items(), 1):
+        shown = part.where(part > max(gap.min() / 100, run.smallest_gap))
+        lines.append(Line(label, run.steps["step"], shown, kind="theory", colour=colour))
+    caption = (
+        "The part left from the start is the gap at the mean of θ, and falls faster with larger steps. "
+        "The rest comes from θ's scatter, and falls with smaller steps or larger batches."
+    )
+    return [Chart("gap_parts", "The gap's two parts", STEP, "F − F*", lines, caption)]
 
 
 def floor_chart(run: Run) -> list[Chart]:
@@ -98,6 +122,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
     second_moment = run.steps["grad_norm_sq"] + run.steps["batch_variance_theory"]
     found = [
         sequence_chart(run, "suboptimality", gap),
+        *parts_chart(run),
         *floor_chart(run),
         sequence_chart(run, "distance_sq", "‖θ − θ*‖²"),
         sequence_chart(run, "grad_norm_sq", "‖∇F‖²"),
@@ -106,6 +131,7 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
             measured(run, "batch_variance", "batch: measured ‖g − ∇F‖²"),
             Line("batch: predicted φV", run.steps["step"], run.steps["batch_variance_theory"], kind="theory", colour=6),
             measured(run, "variance", "one sample: V", 1),
+            *expected(run, "variance", f"V, predicted ({run.info.prediction})"),
         ]),
         Chart("batch_grad_norm_sq", "Second moment of the batch gradient", STEP, "‖g‖²", [
             measured(run, "batch_grad_norm_sq"),

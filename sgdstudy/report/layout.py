@@ -4,13 +4,15 @@ import base64
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sgdstudy.report.charts import Chart, draw, encode
 from sgdstudy.runs.ownership import FIGURES, REPORT, write_views
+from sgdstudy.runs.summary import Verdict
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, UNCOUNTED
 
 SCRIPTED = re.compile(r"(?<=[^\s_])([_^])(?:\{([^}]*)\}|(max|crit|[0-9]+|[A-Za-zτ](?![A-Za-z])))")
 
@@ -26,6 +28,14 @@ class Finding:
     assumes: list[str] = field(default_factory=list)
     ratio: float | None = None
     link: str | None = None
+    final_ratio: float | None = None
+
+    @classmethod
+    def of(cls, claim: Verdict) -> Self:
+        uncounted = claim.id in UNCOUNTED and claim.verdict in (CONSISTENT, INCONCLUSIVE)
+        reason = claim.reason + (f" Not counted: it is {UNCOUNTED[claim.id]}." if uncounted else "")
+        final = claim.numbers.get("final_ratio")
+        return cls(claim.id, claim.verdict, reason, claim.statement, claim.assumes, claim.ratio, final_ratio=final)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from sgdstudy.runs.summary import OWN_LOOP
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
-from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, overall, tally
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, UNCOUNTED, VIOLATED, overall, tally
 
 OTHERS = "single-steps"
 RUN_VIEWS = (REPORT, *(f"{FIGURES}/{name}.pdf" for name in RUN_CHARTS))
@@ -30,8 +30,8 @@ def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, b
     sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in charts(run, claims)}
     sections[OTHERS] = Section("Single steps, the schedule and hitting times", name=OTHERS)
     findings = []
-    for claim in sorted(claims, key=lambda claim: claim.verdict != VIOLATED):
-        findings.append(Finding(claim.id, claim.verdict, claim.reason, claim.statement, claim.assumes, claim.ratio))
+    for claim in sorted(claims, key=lambda claim: (claim.verdict != VIOLATED, claim.id in UNCOUNTED)):
+        findings.append(Finding.of(claim))
         if claim.verdict != NOT_APPLICABLE:
             section = sections.get(chart_name(claim) or OTHERS, sections[OTHERS])
             findings[-1].link = section.name
@@ -51,7 +51,7 @@ def write_run_report(run: Run, claims: list[Claim] | None = None) -> dict[str, b
 def write_sweep_report(sweep: Sweep) -> None:
     claims = [(name, claim) for name, run in sweep.runs.items() for claim in run.info.claims]
     verdicts, findings = [claim.verdict for _, claim in claims], []
-    if counted := tally(verdicts):
+    if counted := tally(claim for _, claim in claims):
         verdict = overall([each for each in verdicts if each != INCONCLUSIVE or CONSISTENT not in verdicts])
         findings = [Finding("each run's claims", verdict, f"{counted}. runs.csv has them by run.", link="runs")]
     sections = sweep_sections(sweep)

@@ -9,8 +9,11 @@ from sgdstudy.runs import ownership
 from sgdstudy.runs.disk import write_json
 from sgdstudy.runs.folder import SUMMARY
 from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import EXACT
 from sgdstudy.runs.tensorboard import BANDS, TensorBoard
 from sgdstudy.theory.claims import Claim
+
+PREDICTED = ("suboptimality", "grad_norm_sq", "distance_sq", "variance")
 
 
 def require_room(folder: Path, report: bool) -> None:
@@ -20,7 +23,7 @@ def require_room(folder: Path, report: bool) -> None:
 
 
 def draw_theory(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoard) -> None:
-    """Each bound as `theory/<id>`, charted beside its quantity."""
+    """Each bound as `theory/<id>`, and each predicted curve, charted beside its quantity."""
     charts: dict[str, list[str]] = {}
     for claim in claims:
         c = claim.comparison
@@ -32,10 +35,14 @@ def draw_theory(run: Run, claims: list[Claim], logged: np.ndarray, board: Tensor
             columns |= {} if c.metric else {charts[c.label][0]: c.mean}
         charts[c.label].append(f"theory/{claim.id}")
         board.log_rows(c.steps, columns)
-    if "expected_suboptimality" in run.steps:
-        steps = np.flatnonzero(logged[: len(run.steps)])
-        board.log_rows(steps, {"theory/exact-moments": run.steps["expected_suboptimality"].to_numpy()[steps]})
-        charts.setdefault("suboptimality", [METRICS["suboptimality"].tag]).append("theory/exact-moments")
+    steps = np.flatnonzero(logged[: len(run.steps)])
+    for name in PREDICTED if run.info.prediction else ():
+        metric, tag = METRICS[name], f"theory/{run.info.prediction}_prediction/{name}"
+        if name == "suboptimality" and run.info.prediction == EXACT:
+            tag = "theory/exact-moments"
+        board.log_rows(steps, {tag: run.steps[f"expected_{name}"].to_numpy()[steps]})
+        label = next((label for label, tags in charts.items() if tags[0] == metric.tag), name)
+        charts.setdefault(label, [metric.tag]).append(tag)
     board.log_layout([name for name in BANDS if run.steps[f"{name}_sem"].notna().any()], charts)
 
 

@@ -69,7 +69,11 @@ def results(run: Run) -> Rows:
     """The final values, each ± its standard error over the seeds, and a count of the verdicts."""
     finals = {name: run.final(name) for name in FINALS if run.status != "diverged"}
     rows = [(name, with_error(value, error)) for name, (value, error) in finals.items() if not math.isnan(value)]
-    if counts := tally(claim.verdict for claim in run.info.claims):
+    if run.info.prediction and run.status == "finished":
+        gap = run.steps["expected_suboptimality"].iat[-1]
+        shown = f"{gap:.4g}" if gap > run.smallest_gap else "within rounding of 0"
+        rows += [] if math.isnan(gap) else [("Predicted", f"suboptimality {shown} ({run.info.prediction})")]
+    if counts := tally(run.info.claims):
         violated = ", ".join(claim.id for claim in run.info.claims if claim.verdict == VIOLATED)
         rows.append(("Theory", counts + (f": {violated}" if violated else "")))
     return rows

@@ -12,6 +12,7 @@ from sgdstudy.verdicts import NOT_APPLICABLE
 
 FORMAT_VERSION = 1
 FINISHED, INTERRUPTED, DIVERGED = "finished", "interrupted", "diverged"
+EXACT, APPROXIMATE = "exact", "approximate"
 OWN_LOOP = "own"  # A user's own Trainer, with the `Report` callback.
 
 
@@ -158,13 +159,14 @@ class Summary:
     claims: list[Verdict] = field(default_factory=list)
     slopes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
+    prediction: str | None = None  # Whether the expected curves are exact or approximate.
     exact_curve_skipped: str | None = None
     variance_shares: dict[str, float] = field(default_factory=dict)  # Of a user's own fit, by submodule.
     landscape: dict[str, Any] | None = None  # With two parameters: `F` on the grid of `x` and `y`.
 
     def as_json(self) -> dict[str, Any]:
         constants = given(self.constants, "optimum", "critical_step", "exact_floor")
-        own = given(self, "exact_curve_skipped", "variance_shares", "landscape") | {
+        own = given(self, "prediction", "exact_curve_skipped", "variance_shares", "landscape") | {
             "config": given(self.config, "trainer"),
             "data": given(self.data),
             "problem": given(self.problem, "probes"),
@@ -187,6 +189,8 @@ class Summary:
             "claims": [Verdict.from_json(claim) for claim in stored["claims"]],
             "facts": {name: Fact(**known(Fact, fact)) for name, fact in stored.get("facts", {}).items()},
             "seconds": stored["timing"]["seconds"],
+            # Version 0.1.0 has only exact curves, each with a critical step.
+            "prediction": stored.get("prediction", EXACT if "critical_step" in stored["constants"] else None),
         }
         return cls(**known(cls, stored) | parts)
 

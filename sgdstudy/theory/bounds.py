@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from sgdstudy.compiled import compiled
 from sgdstudy.errors import InputError
 from sgdstudy.theory import assumptions as a
 from sgdstudy.theory.assumptions import Assumption, rate_above, step_at_most
 from sgdstudy.theory.evidence import Evidence, iterate
+from sgdstudy.theory.statistics import log_spaced
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,32 @@ def polynomial(e: Evidence) -> np.ndarray:
     return e.D2 * e.t ** (p - 1) / (2 * e.c) + e.G2 * e.c / (2 * (1 - p) * e.t**p)
 
 
+@compiled
+def last_iterate_at(steps: np.ndarray, eta: np.ndarray, q: np.ndarray, d_0: float) -> np.ndarray:
+    out = np.empty(len(steps))
+    for index, t in enumerate(steps):
+        A, Q, total = eta[t], eta[t] ** 2 * q[t], 0.0
+        for k in range(t - 1, -1, -1):
+            Q += eta[k] ** 2 * q[k]
+            total += eta[k] * Q / (A * (A + eta[k]))
+            A += eta[k]
+        out[index] = (d_0 + Q) / (2 * A) + total / 2
+    return out
+
+
+def last_iterate(e: Evidence) -> np.ndarray:
+    """θ_T does not depend on η_T, so the last step serves again. A long run gets the bound at fewer steps."""
+    at, limit = log_spaced(e.t, max(20, 10**6 // e.T)), np.full(len(e.t), np.nan)
+    exact = e.column("grad_norm_sq") + np.append(e.phi, e.phi[-1]) * e.column("variance")
+    q = np.where(np.isnan(exact), e.column("batch_grad_norm_sq"), exact)
+    limit[at] = last_iterate_at(e.t[at].astype(np.int64), np.append(e.eta, e.eta[-1]), q, float(e.d_0 or 0))
+    return limit
+
+
 SMOOTH_G, SC_G = (a.SMOOTH, a.LOWER_BOUND, a.G), (*a.STRONGLY, a.G)
 ONE_OVER_L = step_at_most("1/L", lambda e: 1 / e.L)
 IN_STAGES = Assumption("stages", lambda e: e.in_stages, "The schedule has no stages.")
+POSITIVE = Assumption("η > 0", lambda e: e.eta.min() > 0, "The step reaches 0.")
 FULL_BATCH = Assumption("gradient descent", lambda e: e.deterministic, "The batches are noisy.")
 SWITCHES = Assumption("Gower's switching steps", follows_switch, "The schedule is not Gower's switching one.")
 
@@ -178,6 +203,8 @@ BOUNDS = [
 
     Bound("cvx-step", "Σ η_k ε_k / S_1 ≤ (d_0 + G²S_2) / (2S_1)", WEIGHTED_GAP, (*a.CVX, a.G),
           lambda e: (e.d_0 + e.G2 * e.S2) / (2 * e.S1)),
+    Bound("cvx-last", "ε_τ ≤ (d_0 + Q_0)/(2A_0) + Σ_{k<τ} η_k Q_k/(2A_k A_{k+1}), "
+          "with A_k = η_k + … + η_τ and Q_k the same sum of η²E‖g‖²", GAP, (*a.CVX, a.G, POSITIVE), last_iterate),
     Bound("handbook", "Σ η_k ε_k / S_1 ≤ (d_0 + 2σ_b²S_2) / S_1", WEIGHTED_GAP,
           (*a.CVX, a.BATCH_CONSTANTS, step_at_most("1/(4L_b)", lambda e: 1 / (4 * e.L_b))),
           lambda e: (e.d_0 + 2 * e.noise * e.S2) / e.S1),

@@ -1,22 +1,18 @@
-"""The claims that are no upper bounds: identities, hitting times and ridge's exact results."""
+"""The claims that are no upper bounds: identities, hitting times and ridge's critical step."""
 
 import numpy as np
 
 from sgdstudy.runs.run import Run
 from sgdstudy.theory import assumptions as a
+from sgdstudy.theory.agreement import RIDGE, exact_moments, prediction
 from sgdstudy.theory.assumptions import Assumption
-from sgdstudy.theory.claims import FEW_SEEDS, TESTED_STEPS, Claim, Comparison, check_bounds, opened
+from sgdstudy.theory.claims import Claim, Comparison, check_bounds, opened
 from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import EQUALITY_ERRORS, equality_margin, log_spaced, standard_error
+from sgdstudy.theory.statistics import EQUALITY_ERRORS, equality_margin, standard_error
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED
 
 STEP_TOLERANCE = 0.01
 NOISY = Assumption("noisy batches", lambda e: not e.deterministic, "A full batch has no noise.")
-EXACT = Assumption(
-    "ridge",
-    lambda e: "expected_suboptimality" in e.run.steps,
-    lambda e: e.run.info.exact_curve_skipped or "Exact moments are known for ridge only.",
-)
 
 
 def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.ndarray) -> Claim:
@@ -70,43 +66,6 @@ def hitting_time(name: str, metric: str, symbol: str, sources: list[Claim], e: E
     return claim.decide(CONSISTENT, f"It reaches {level:.3g} at step {hit:,}; {source} promises step {guaranteed:,}.")
 
 
-def exact_moments(e: Evidence) -> Claim:
-    claim = opened("exact-moments", "ε_τ = tr(HM_τ)/2, with M_τ from the exact recursion", (EXACT, a.G), e)
-    claim.assumes, claim.numbers = ["ridge"], {}
-    if claim.reason:
-        return claim
-    samples, expected = e.seeds("suboptimality"), e.column("expected_suboptimality")[e.t]
-    mean, error = samples.mean(1), np.zeros(len(e.t)) if e.deterministic else standard_error(samples)
-    claim.comparison = Comparison("suboptimality", e.t, mean, error, expected, "suboptimality", "exact expectation")
-    rounding = 1e-6 if e.config.dtype == "float64" else 1e-2
-    visible = expected > max(1e4 * e.run.smallest_gap, rounding**4 * e.eps_0)
-    if not len(at := np.flatnonzero(visible & np.isfinite(expected + error))):
-        return claim.decide(INCONCLUSIVE, "A test of equality needs more seeds, or a gap above rounding.")
-    at = at[log_spaced(e.t[at], TESTED_STEPS)]
-    mean, expected, ratio = mean[at], expected[at], mean[at] / expected[at]
-    claim.ratio = float(np.median(ratio))
-    # A mean that is low by chance has a low scatter too, so its error is scaled up to the expected level.
-    scatter = equality_margin(e.config.seeds) * error[at] / np.minimum(mean, expected)
-    off = abs(ratio - 1) - rounding - e.run.smallest_gap / expected
-    if (off <= scatter).all():
-        return claim.decide(CONSISTENT, f"The seed mean follows the exact curve, within noise, at {len(at)} steps.")
-    unseen = EQUALITY_ERRORS * np.sqrt(gap_variance(e, ratio < 1, at) / e.config.seeds) / expected
-    worst = np.nanargmax(off / np.fmax(np.fmax(scatter, unseen), 1e-300))
-    found = f"At step {e.t[at][worst]:,} the seed mean is {ratio[worst]:.3g} times the exact value."
-    if not off[worst] > np.fmax(scatter, unseen)[worst]:
-        return claim.decide(INCONCLUSIVE, f"{found} Rare rows or paths may carry the expectation: use more seeds.")
-    return claim.decide(VIOLATED, found) if e.enough_seeds else claim.decide(INCONCLUSIVE, found + FEW_SEEDS)
-
-
-def gap_variance(e: Evidence, low: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """The variance of one seed's gap. Rare rows skew it upwards, so a mean that is `low` gets their worst case."""
-    if "expected_gap_variance" not in e.run.steps:  # Version 0.1.0 did not write it.
-        return np.full(len(at), np.inf)
-    V = e.column("expected_variance")[e.measured]
-    rare = e.accumulated(V**2, (e.L * e.eta**2 * e.phi / 2) ** 2 * e.n / e.batch, e.mu)
-    return e.column("expected_gap_variance")[e.t[at]].clip(min=0) + low * rare[at]
-
-
 def update(e: Evidence) -> Claim:
     claim = Claim("update", "the weights move by the logged step size: θ_{τ+1} = θ_τ − η_τ g_τ", [])
     taken = {int(step): lr for step, lr in e.run.info.lr_taken.items() if int(step) < e.T}
@@ -138,7 +97,7 @@ def f_star(e: Evidence) -> Claim:
 
 
 def divergence(e: Evidence) -> Claim:
-    claim = opened("divergence", "E‖θ_τ‖² stays bounded exactly when η < η_{crit}", (EXACT, a.CONSTANT), e)
+    claim = opened("divergence", "E‖θ_τ‖² stays bounded exactly when η < η_{crit}", (RIDGE, a.CONSTANT), e)
     if claim.reason:
         return claim
     critical, diverged = e.constants.critical_step or np.nan, e.run.status == "diverged"
@@ -167,7 +126,8 @@ def check(run: Run) -> list[Claim]:
             f_star(e),
             identity(variance, e, "‖g − ∇F‖²", "batch_variance", noise),
             identity(second, e, "‖g‖²", "batch_grad_norm_sq", noise + e.column("grad_norm_sq")),
-            exact_moments(e),
+            predicted := prediction(e),
+            exact_moments(predicted, e),
             divergence(e),
             *bounds.values(),
             hitting_time("hit-grad", "grad_norm_sq", "s", [bounds["grad-bound"]], e),

@@ -45,9 +45,15 @@ class Claim(Verdict):
         return self
 
 
-def opened(name: str, statement: str, needs: Iterable[Assumption], evidence: Evidence) -> Claim:
+def opened(
+    name: str,
+    statement: str,
+    needs: Iterable[Assumption],
+    evidence: Evidence,
+    always: Iterable[Assumption] = assumptions.ALWAYS,
+) -> Claim:
     """A claim whose `reason` is empty if all its assumptions hold."""
-    needs = (*assumptions.ALWAYS, *needs)
+    needs = (*always, *needs)
     claim = Claim(name, statement, [each.label for each in needs if each not in assumptions.ALWAYS])
     claim.reason = next((reason for each in needs if (reason := each.failure(evidence))), "")
     if any(each.measured for each in needs) or not evidence.convex:
@@ -106,10 +112,10 @@ def judge(claim: Claim, comparison: Comparison, e: Evidence, tests: int, certain
         return claim.decide(INCONCLUSIVE, "One seed cannot test a claim about expectations. Use more.")
     above = mean - one_sided_margin(e.config.seeds, tests) * error > limit * (1 + rounding) + floor
     if not above.any():
-        return claim.decide(
-            CONSISTENT,
-            f"Holds at {len(at)} tested steps. At the last, {mean[-1]:.3g} against {limit[-1]:.3g}.",
-        )
+        last = f"At the last, {mean[-1]:.3g} against {limit[-1]:.3g}"
+        if limit[-1] > 2 * mean[-1] > 2 * floor:
+            last += f", which is {float(f'{limit[-1] / mean[-1]:.2g}'):,g} times too high"
+        return claim.decide(CONSISTENT, f"Holds at {len(at)} tested steps. {last}.")
     first = np.flatnonzero(above)[0]
     found = f"At step {c.steps[at][first]:,} the measurement is {mean[first]:.4g} and the bound {limit[first]:.4g}."
     if not e.convex:

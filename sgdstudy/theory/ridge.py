@@ -15,7 +15,15 @@ from sgdstudy.compiled import compiled
 from sgdstudy.problems import Linear
 
 MAX_FEATURES = 100
-CURVES = ("suboptimality", "grad_norm_sq", "distance_sq", "variance", "averaged_suboptimality", "gap_variance")
+CURVES = (
+    "suboptimality",
+    "grad_norm_sq",
+    "distance_sq",
+    "variance",
+    "averaged_suboptimality",
+    "gap_variance",
+    "start_suboptimality",
+)
 
 
 def cost(problem: Linear, steps: int) -> float:
@@ -85,7 +93,7 @@ def follow(
 
     With C = M − mmᵀ, one seed's gap has the variance (Hm)ᵀC(Hm) + tr((HC)²)/2, if δ is Gaussian.
     """
-    packed, out, h_i, h_j = len(operator), np.zeros((6, len(lr) + 1)), h[i], h[j]
+    packed, out, h_i, h_j = len(operator), np.zeros((7, len(lr) + 1)), h[i], h[j]
     N, P, W = np.empty(packed), np.zeros(len(h)), np.zeros(len(h))
     for t in range(len(lr) + 1):
         np.dot(operator, state, N)
@@ -103,6 +111,7 @@ def follow(
             out[2, t] += M
             out[3, t] += N[diagonal[k]]
             out[4, t] += h[k] * W[k] / (2.0 * (t + 1) ** 2)
+            out[6, t] += h[k] * state[packed + k] ** 2 / 2
             m = state[packed + k] * (1 - eta * h[k])
             state[packed + k] = 0.0 if abs(m) < 1e-150 else m  # Subnormal numbers would slow each step.
         if t < len(lr):
