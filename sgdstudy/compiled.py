@@ -1,17 +1,36 @@
 """How every Numba function in the package is compiled."""
 
 import inspect
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import event
 from numba.core.registry import cpu_target
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS: Any = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 INLINE: Any = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+
+
+class Announcer(event.Listener):
+    """Numba calls this only when a kernel is not in its cache."""
+
+    said = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.said and compiling.data["dispatcher"].py_func.__module__.startswith("sgdstudy"):
+            self.said = True
+            print("Compiling CPU kernels, which takes some seconds. Later runs will reuse them.", file=sys.stderr)
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+event.register("numba:compile", Announcer())
 
 
 def ingredients(function: Any, seen: set[Any]) -> Iterator[bytes]:
@@ -31,7 +50,8 @@ def ingredients(function: Any, seen: set[Any]) -> Iterator[bytes]:
 def digest(function: Callable[..., Any]) -> str:
     """Numba's cache sees only the kernel's own file. And two kinds of CPU that share a home race for its names."""
     cpu = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
-    return f"{zlib.crc32(b''.join([cpu, Path(__file__).read_bytes(), *ingredients(function, set())])):08x}"
+    shared = [path.read_bytes() for path in (Path(__file__), Path(__file__).parent / "steppers/cpu/vector.py")]
+    return f"{zlib.crc32(b''.join([cpu, *shared, *ingredients(function, set())])):08x}"
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -46,6 +66,11 @@ def compiled(function: Callable[..., Any]) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of a kernel. It allocates nothing, so it skips Numba's reference counting."""
     return numba.njit(function, **INLINE, **OPTIONS)
+
+
+def called(function: Callable[..., Any]) -> Any:
+    """A part that is too large to compile again at each use."""
+    return numba.njit(function, **INLINE | {"forceinline": False}, **OPTIONS)
 
 
 def inlined_in_order(function: Callable[..., Any]) -> Any:

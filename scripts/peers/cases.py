@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 import torch
 from peers import jax_study, loops
+from torch.utils.flop_counter import FlopCounterMode
 
 import sgdstudy
 from sgdstudy import data, schedules
@@ -68,9 +69,9 @@ def ours(problem: Any, batch: Any, seeds: int, steps: int, every: int, **setting
 
 
 @cache
-def flops_per_second() -> float:
-    a, b = torch.randn(2, 1024, 1024, dtype=torch.float64)
-    return 2 * 1024**3 / side_by_side(lambda: a @ b, rounds=20)[0]
+def flops_per_second(dtype: Any = np.float64) -> float:
+    a, b = np.random.default_rng(0).standard_normal((2, 2048, 2048), dtype)
+    return 2 * 2048**3 / side_by_side(lambda: a @ b, rounds=10)[0]
 
 
 def product_floor(problem: Any, batch: int, every: int) -> float:
@@ -147,46 +148,74 @@ def compared(label: str, peer: str, mine: Any, count: int, theirs: Any, their_co
     return {"case": label, "peer": peer, "ours, µs": a, "peer, µs": b, "speed-up": b / a}
 
 
+def network_floor(problem: Any) -> float:
+    """Microseconds for a batch's products, forward and backward, at the speed of a large one."""
+    x, _ = problem.some_rows(64)
+    with FlopCounterMode(display=False) as counter:
+        problem.as_module()(x).sum().backward()
+    return 1e6 * counter.get_total_flops() / flops_per_second(np.float32)
+
+
+def networks() -> Iterator[Row]:
+    """Networks at batch 64 beside JAX, for each seed-step. We also measure exactly at both ends, and the curvature."""
+    for label, problem, peer, seeds, steps in [
+        ("MLP 64-32-10", network("mlp", "digits"), jax_study.mlp, 32, 4000),
+        ("MLP 784-128-10", network("mlp", "images", hidden=128), jax_study.mlp, 8, 2000),
+        ("CNN 16-32, 8 × 8", network("cnn", "digits"), jax_study.cnn, 8, 2000),
+        ("CNN 16-32, 28 × 28", network("cnn", "images"), jax_study.cnn, 4, 600),
+    ]:
+        mine, theirs = ours(problem, 64, seeds, steps, steps), peer(problem, LR, 64, seeds, steps // 2)
+        row = compared(f"{label}, seeds={seeds}", "JAX", mine, seeds * steps, theirs, seeds * steps // 2, rounds=2)
+        yield row | {"floor, µs": network_floor(problem)}
+
+
+def variants() -> Iterator[Row]:
+    """Other optimisers and sampling beside plain SGD, on 3000 × 40 logistic at batch 32, for each seed-step."""
+    run, count = partial(ours, linear("logistic", 3000, 40), 32, 32, 20_000, 2000), 32 * 20_000
+    cases = [*({"optimizer": name} for name in ("momentum", "adam", "svrg")), {"sampling": "shuffle"}]
+    plain, *taken = side_by_side(run(), *(run(**case) for case in cases))
+    for case, seconds in zip([{"optimizer": "sgd"}, *cases], [plain, *taken], strict=True):
+        yield {"case": next(iter(case.values())), "ns": 1e9 * seconds / count, "× plain SGD": seconds / plain}
+
+
+def shared() -> Iterator[Row]:
+    """Alone, and beside one busy process."""
+    cases = {
+        "MLP 64-32-10": ours(network("mlp", "digits"), 64, 32, 4000, 4000),
+        "logistic, momentum": ours(linear("logistic"), 64, 32, 20_000, 2000, optimizer="momentum"),
+    }
+    alone = side_by_side(*cases.values())
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            beside = side_by_side(*cases.values())
+        finally:
+            busy.kill()
+    for label, free, crowded in zip(cases, alone, beside, strict=True):
+        yield {"case": label, "alone, s": free, "beside, s": crowded, "slower by": crowded / free}
+
+
 def loop() -> Iterator[Row]:
-    """Optimisers and networks at batch 64, for each seed-step. We also measure exactly at both ends."""
+    """Beside a one-seed PyTorch loop with the same estimates, at batch 64, for each seed-step."""
     cases = [(f"logistic, {getattr(name, '__name__', name)}", linear("logistic"), seeds, 2000, name)
-             for name in ("momentum", "adam", "svrg", torch.optim.RMSprop) for seeds in (1, 32)]  # fmt: skip
+             for name in ("adam", torch.optim.RMSprop) for seeds in (1, 32)]  # fmt: skip
     cases += [
         ("MLP 64-32-10", network("mlp", "digits"), 1, 2000, "sgd"),
-        ("MLP 64-32-10", network("mlp", "digits"), 32, 2000, "sgd"),
-        ("CNN, 8 × 8", network("cnn", "digits"), 1, 1000, "sgd"),
-        ("CNN, 8 × 8", network("cnn", "digits"), 4, 500, "sgd"),
-        ("MLP 784-128-10", network("mlp", "images", hidden=128), 8, 500, "sgd"),
-        ("CNN, 28 × 28", network("cnn", "images"), 1, 600, "sgd"),
+        ("MLP 784-1024-1024-10", network("mlp", "images", hidden=(1024, 1024)), 1, 600, "sgd"),
+        ("CNN 16-32, 8 × 8", network("cnn", "digits"), 1, 1000, "sgd"),
+        ("CNN 16-32, 28 × 28", network("cnn", "images"), 1, 600, "sgd"),
     ]
     for label, problem, seeds, steps, optimizer in cases:
-        mine, theirs = (
-            ours(problem, 64, seeds, steps, steps, optimizer=optimizer),
-            loops.pytorch(problem, LR, 64, steps // 2, optimizer),
-        )
+        mine = ours(problem, 64, seeds, steps, steps, optimizer=optimizer)
+        theirs = loops.pytorch(problem, LR, 64, steps // 2, optimizer)
         yield compared(f"{label}, seeds={seeds}", "PyTorch loop", mine, seeds * steps, theirs, steps // 2, rounds=2)
 
 
 def others() -> Iterator[Row]:
     """Beside the other peers, for each seed-step."""
-    mlp, logistic = network("mlp", "digits"), linear("logistic")
+    logistic, wide, steps = linear("logistic"), linear("logistic", 2000, 200), 2_000_000
+    mine, theirs = ours(wide, 1, 1, steps, steps), loops.scikit_learn(wide, LR, steps)
     yield compared(
-        "MLP 64-32-10, seeds=32",
-        "JAX",
-        ours(mlp, 64, 32, 2000, 2000),
-        64_000,
-        jax_study.mlp(mlp, LR, 64, 32, 2000),
-        64_000,
-    )
-    steps = 200 * logistic.n
-    mine = ours(logistic, 1, 1, steps, steps)
-    yield compared(
-        "logistic, batch 1, one seed",
-        "scikit-learn, measuring nothing",
-        mine,
-        steps,
-        loops.scikit_learn(logistic, LR, steps),
-        steps,
+        "logistic 2000 × 200, batch 1, one seed", "scikit-learn, measuring nothing", mine, steps, theirs, steps
     )
     with tempfile.TemporaryDirectory() as folder:
 
@@ -223,10 +252,14 @@ def gpu() -> Iterator[Row]:
     bandwidth = 256 * size / side_by_side(lambda: (cached.sum(1), torch.cuda.synchronize()), rounds=20)[0]
     logistic, mlp = linear("logistic"), network("mlp", "digits")
     cases = [(logistic, batch, seeds, 20_000 if seeds == 64 else 5_000) for batch in (1, 64) for seeds in (64, 4096)]
-    for problem, batch, seeds, steps in [*cases, (mlp, 64, 256, 5_000)]:
+    for problem, batch, seeds, steps in [*cases, (mlp, 64, 256, 5_000), (network("cnn", "digits"), 64, 32, 1_000)]:
         runs = [ours(problem, batch, seeds, steps, 1000 if problem.convex else steps, device="cuda")]
         if jax_study.has_gpu():
-            peer = partial(jax_study.linear, every=1000) if problem.convex else jax_study.mlp
+            peer = (
+                partial(jax_study.linear, every=1000)
+                if problem.convex
+                else getattr(jax_study, problem.settings()["name"])
+            )
             runs.append(peer(problem, LR, batch, seeds, steps, platform="gpu"))
         mine, *theirs = (1e9 * t / (seeds * steps) for t in side_by_side(*runs, rounds=2))
         floor = 1e9 * batch * problem.X[0].nbytes / bandwidth

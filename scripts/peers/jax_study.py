@@ -127,3 +127,43 @@ def mlp(problem: Any, lr: float, batch: int, seeds: int, steps: int, platform: s
         )
 
     return sharded(study, seeds, platform)
+
+
+def cnn(problem: Any, lr: float, batch: int, seeds: int, steps: int, platform: str = "cpu") -> Any:
+    """The same for the tanh CNN. Products with patches give each sample's gradient faster than XLA's convolutions."""
+    X, y = jnp.asarray(problem.X.transpose(0, 2, 3, 1), jnp.float32), jnp.asarray(problem.y)
+    parameters = [parameter.detach().numpy() for parameter in problem.module.parameters()]
+    start = [
+        (jnp.asarray(w.reshape(len(w), -1).T), jnp.asarray(b))
+        for w, b in zip(parameters[::2], parameters[1::2], strict=True)
+    ]
+
+    def loss_of(layers: Any, image: Any, label: Any) -> Any:
+        for kernel, bias in layers[:-1]:
+            height, width, _ = image.shape
+            framed = jnp.pad(image, [(1, 1), (1, 1), (0, 0)])
+            shifted = [framed[down : down + height, right : right + width] for down, right in np.ndindex(3, 3)]
+            active = jnp.tanh(jnp.concatenate(shifted, -1).reshape(height * width, -1) @ kernel + bias)
+            even = active.reshape(height, width, -1)[: height & -2, : width & -2]
+            image = even.reshape(height // 2, 2, width // 2, 2, -1).mean((1, 3))
+        logits = image.reshape(-1) @ layers[-1][0] + layers[-1][1]
+        return jax.nn.logsumexp(logits) - logits[label]
+
+    def norm_sq(tree: Any) -> Any:
+        return sum((leaf**2).sum() for leaf in jax.tree.leaves(tree))
+
+    def update(layers: Any, inputs: Any) -> Any:
+        rate, key = inputs
+        picked = jax.random.randint(key, (batch,), 0, problem.n, jnp.int32)
+        losses, samples = jax.vmap(jax.value_and_grad(loss_of), (None, 0, 0))(layers, X[picked], y[picked])
+        gradient = jax.tree.map(lambda each: each.mean(0), samples)
+        moved = jax.tree.map(lambda w, g: w - rate * g, layers, gradient)
+        return moved, (losses.mean(), norm_sq(gradient), norm_sq(samples))
+
+    def study(key: Any, replicas: int) -> Any:
+        rates = jnp.float32(lr / np.sqrt(1.0 + np.arange(steps)))
+        keys = jax.random.split(key, (replicas, steps))
+        together = None if platform == "cpu" else replicas
+        return jax.lax.map(lambda own: jax.lax.scan(update, start, (rates, own)), keys, batch_size=together)
+
+    return sharded(study, seeds, platform)

@@ -1,7 +1,6 @@
 """One seed at a time, as people write it: a PyTorch loop, a Lightning script, and scikit-learn."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import lightning
@@ -11,11 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn.linear_model import SGDClassifier
 from torch import nn
 
-OPTIMIZERS = {
-    "sgd": torch.optim.SGD,
-    "momentum": partial(torch.optim.SGD, momentum=0.9),
-    "adam": torch.optim.Adam,
-}
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
 
 def loss_of(problem: Any, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -39,15 +34,12 @@ def pytorch(problem: Any, lr: float, batch: int, steps: int, optimizer: Any = "s
 
     def run() -> list[tuple[float, ...]]:
         model, seen, rows = problem.as_module(), [], []
-        rule = OPTIMIZERS.get(optimizer, optimizer if callable(optimizer) else torch.optim.SGD)(
-            model.parameters(), lr=lr
-        )
+        rule = OPTIMIZERS.get(optimizer, optimizer)(model.parameters(), lr=lr)
 
         def remember(layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
             output.retain_grad()
             seen.append((layer, inputs[0].detach(), output))
 
-        snapshot = problem.as_module()
         for layer in model.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.register_forward_hook(remember)
@@ -70,13 +62,6 @@ def pytorch(problem: Any, lr: float, batch: int, steps: int, optimizer: Any = "s
                         variance.item(),
                     )
                 )
-            if optimizer == "svrg":
-                if step % (2 * problem.n // batch) == 0:
-                    snapshot.load_state_dict(model.state_dict())
-                    anchor = torch.autograd.grad(loss_of(problem, snapshot(X), y), list(snapshot.parameters()))
-                old = torch.autograd.grad(loss_of(problem, snapshot(X[picked]), y[picked]), list(snapshot.parameters()))
-                for p, before, full in zip(model.parameters(), old, anchor, strict=True):
-                    p.grad += full - before
             rule.step()
         return rows
 

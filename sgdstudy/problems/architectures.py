@@ -76,6 +76,7 @@ class Classifier(Network):
             module = nn.Sequential(*self.layers(X.shape[1:], classes))
         super().__init__(module, X, y, l2=l2, f_star=f_star, heldout=heldout)
         self.capturable = self.built_in
+        self.prepared: dict[str, Any] = {}  # What steppers derive from the data, for every copy to share.
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         raise NotImplementedError

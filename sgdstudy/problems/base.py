@@ -194,6 +194,11 @@ class Problem(ABC):
                 part = self.moments(theta[these], slice(start, stop))
                 for total, mean in ((loss, part.loss), (gradient, part.gradient), (second, part.norm_sq)):
                     total[these].add_(mean, alpha=(stop - start) / self.n)
+        return self.from_means(theta, Moments(loss, gradient, second))
+
+    def from_means(self, theta: Tensor, means: Moments) -> tuple[Tensor, dict[str, Tensor]]:
+        """`exact`, from the means over all the rows, which it changes in place."""
+        loss, gradient, second, _ = means
         variance = spread(second, norm_sq(gradient))
         gradient.add_(theta, alpha=self.l2)
         loss.add_(norm_sq(theta), alpha=self.l2 / 2)

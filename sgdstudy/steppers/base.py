@@ -64,9 +64,8 @@ class Stepper:
     def gap(self, iterates: Tensor) -> Tensor:
         return self.problem.exact(iterates)[1]["suboptimality"]
 
-    def parameters(self, theta: Tensor) -> Tensor:
-        """θ as the problem has it, from θ as this stepper has it."""
-        return theta
+    def at_snapshot(self, iterates: Tensor) -> dict[str, Tensor]:
+        return self.problem.at_snapshot(iterates)
 
     def state_dict(self) -> dict[str, Any]:
         return {"theta": self.theta, "total": self.total}
@@ -84,9 +83,13 @@ class Stepper:
         """As many steps as there is room for the drawn rows of."""
         return max(1, self.room // (len(self.theta) * batch))
 
+    def breaks(self, start: int, stop: int) -> np.ndarray:
+        """The steps at which a chunk must begin."""
+        return start + 1 + np.flatnonzero(np.diff(self.plan.batch[start:stop]))
+
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        changes = start + 1 + np.flatnonzero(np.diff(self.plan.batch[start:stop]))
-        edges = np.union1d(self.plan.kept(MEASURED, start, stop)[self.most_kept :: self.most_kept], changes)
+        full = self.plan.kept(MEASURED, start, stop)[self.most_kept :: self.most_kept]
+        edges = np.union1d(full, self.breaks(start, stop))
         edges = np.union1d(edges, [self.plan.checked, self.plan.checked + 1])
         for edge in [*edges[edges < stop].tolist(), stop]:
             while start < edge:
@@ -106,7 +109,7 @@ class Stepper:
             yield Piece(("averaged_suboptimality",), self.gap(means.to(self.theta.dtype)))
         if chosen and (self.problem.heldout_data or self.problem.size == 2):
             iterates = torch.cat([chunk.iterates[i] for i in chosen])
-            if found := self.problem.at_snapshot(self.parameters(iterates)):
+            if found := self.at_snapshot(iterates):
                 yield Piece.of(found)
 
     def advance(self, start: int, stop: int) -> Iterator[Piece]:

@@ -17,10 +17,13 @@ from torch import Tensor
 from sgdstudy import metrics
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Linear, Problem
+from sgdstudy.problems.architectures import Classifier
 from sgdstudy.problems.losses import OWN
 from sgdstudy.readings import Readings, Series, to_device_of
 from sgdstudy.steppers.base import Piece, Stepper
-from sgdstudy.steppers.cpu.stepper import NumbaStepper
+from sgdstudy.steppers.cpu.linear.stepper import LinearStepper
+from sgdstudy.steppers.cpu.network.stepper import NetworkStepper
+from sgdstudy.steppers.cpu.stepper import KernelStepper
 from sgdstudy.steppers.cuda.stepper import TritonStepper
 from sgdstudy.steppers.optimizers import SVRG, Optimizer
 from sgdstudy.steppers.torch_stepper import TorchStepper
@@ -28,15 +31,20 @@ from sgdstudy.steppers.torch_stepper import TorchStepper
 blas_controller = cache(ThreadpoolController)
 
 
+def has_kernel(problem: Problem, optimizer: Optimizer) -> bool:
+    linear = isinstance(problem, Linear) and problem.loss.code != OWN
+    return (linear or (isinstance(problem, Classifier) and problem.built_in)) and optimizer.built_in
+
+
 def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> bool:
-    kernel = isinstance(problem, Linear) and problem.loss.code != OWN and optimizer.plain
-    return kernel and device.type == "cpu" and dtype == torch.float64
+    return has_kernel(problem, optimizer) and device.type == "cpu" and (dtype == torch.float64 or not problem.convex)
 
 
 def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optimizer) -> Stepper:
-    """The fastest stepper for a problem that is already on its device."""
-    if isinstance(problem, Linear) and uses_numba(problem, optimizer, problem.device, problem.dtype):
-        return NumbaStepper(problem, plan, replicas)
+    """The fastest stepper. The problem is already on its device."""
+    if uses_numba(problem, optimizer, problem.device, problem.dtype):
+        kind: Any = LinearStepper if problem.convex else NetworkStepper
+        return kind(problem, plan, replicas, optimizer)
     if problem.device.type == "cuda" and optimizer.plain and TritonStepper.suits(problem, plan):
         stepper = TritonStepper(problem, plan, replicas)
         if stepper.launches():
@@ -49,10 +57,12 @@ def split(replicas: int, groups: int) -> list[range]:
     return [range(*ends) for ends in pairwise(replicas * g // groups for g in range(groups + 1))]
 
 
-def regrouped(states: list[Any], groups: list[range]) -> list[Any]:
-    """Plain SGD's states, shared out anew for another machine."""
-    whole = {name: torch.cat([state[name] for state in states]) for name in ("theta", "total")}
-    return [{name: value[group.start : group.stop] for name, value in whole.items()} for group in groups]
+def regrouped(states: list[Any], groups: list[range], optimizer: Optimizer) -> list[Any]:
+    """A built-in rule's states, shared out anew for another machine."""
+    arrays = [[state["theta"], state["total"], *optimizer.arrays(state.get("optimizer", []))] for state in states]
+    whole = [torch.cat(parts) for parts in zip(*arrays, strict=True)]
+    shares = [[each[group.start : group.stop] for each in whole] for group in groups]
+    return [{"theta": theta, "total": total, "optimizer": memory} for theta, total, *memory in shares]
 
 
 def on_host(state: Any) -> Any:
@@ -119,10 +129,10 @@ class ReplicaGroups:
         """Share out the cores. Libraries that each kept spinning threads would slow one another."""
         cores = torch.get_num_threads()
         workers = min(cores, len(self.members)) if self.on_cpu else 1
-        kernel = isinstance(self.members[0], NumbaStepper)
+        kernel = isinstance(self.members[0], KernelStepper)
         torch.set_num_threads(1 if kernel else cores // workers)
         try:
-            limit = blas_controller().limit(limits=cores // workers if kernel else 1, user_api="blas")
+            limit = blas_controller().limit(limits=1, user_api="blas")
             with limit, ThreadPoolExecutor(workers) as pool:
                 self.map = pool.map if workers > 1 else map
                 yield

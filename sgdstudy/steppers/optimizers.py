@@ -1,10 +1,10 @@
-"""Update rules for the PyTorch stepper. Each acts in place on θ, shaped [replicas, parameters]."""
+"""The optimisers: their settings and state, and their update in PyTorch. θ is [replicas, parameters]."""
 
 import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,25 +15,36 @@ from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.problems import Problem
 from sgdstudy.problems.network import trainable
 from sgdstudy.schedules import AUTO, Scales
+from sgdstudy.steppers import rules
 
 
 @dataclass
 class Optimizer:
     """The settings of a rule. `attach` returns a copy that holds the state of one θ."""
 
+    code: ClassVar[int] = rules.PLAIN
+    remembers: ClassVar[tuple[str, ...]] = ()  # The arrays of θ's shape that it keeps, by torch's names for them.
+
+    @property
+    def built_in(self) -> bool:
+        """Whether the kernels have this rule. A subclass may differ."""
+        return type(self) in NAMED.values()
+
     @property
     def plain(self) -> bool:
-        """Whether this is θ ← θ − ηg and nothing else, which the kernels and the bounds are for."""
+        """Whether this is θ ← θ − ηg and nothing else, which the bounds are for."""
         return type(self) is SGD
 
-    def attach(self, problem: Problem, theta: Tensor) -> Self:
+    def attach(self, problem: Problem, theta: Tensor, memory: Tensor | None = None) -> Self:
         attached = copy.copy(self)
-        attached.hold(problem, theta)
+        attached.hold(
+            problem, theta, theta.new_zeros((len(self.remembers), *theta.shape)) if memory is None else memory
+        )
         attached.start()
         return attached
 
-    def hold(self, problem: Problem, theta: Tensor) -> None:
-        self.problem, self.theta = problem, theta
+    def hold(self, problem: Problem, theta: Tensor, memory: Tensor) -> None:
+        self.problem, self.theta, self.memory = problem, theta, memory
         self.torch_optimizers: list[torch.optim.Optimizer] = []
 
     def start(self) -> None:
@@ -61,7 +72,22 @@ class Optimizer:
         """The unbiased estimate of ∇F that the update uses."""
         return gradient
 
+    def constants(self) -> tuple[float, float, float]:
+        """β₁, β₂ and ε, as the kernels take them."""
+        return 0.0, 0.0, 0.0
+
+    def rates(self, lr: np.ndarray, start: int) -> np.ndarray:
+        """For each update from `start` on, η and any further arguments of `steer`."""
+        return lr[:, None]
+
+    def steer(self, direction: Tensor, *gains: Any) -> Tensor:
+        """A built-in rule's v in θ ← θ − ηv. It updates `memory`."""
+        return direction
+
     def update(self, direction: Tensor, rows: Tensor, lr: Any) -> None:
+        self.descend(direction, lr)
+
+    def descend(self, direction: Tensor, lr: Any) -> None:
         if isinstance(lr, Tensor):
             self.theta.addcmul_(direction, lr, value=-1)
         else:
@@ -71,15 +97,23 @@ class Optimizer:
         """v in θ ← θ − ηv, by the textbook formula, from a torch optimiser's state after the update."""
         return None
 
-    def memory(self) -> dict[str, Any]:
+    def torch_memory(self) -> dict[str, Any]:
         return self.torch_optimizers[0].state.get(self.theta, {}) if self.torch_optimizers else {}
 
-    def state_dict(self) -> Any:
-        return [optimizer.state_dict() for optimizer in self.torch_optimizers]
+    def state_dict(self) -> list[Any]:
+        return [optimizer.state_dict() for optimizer in self.torch_optimizers] or list(self.memory)
 
-    def load_state_dict(self, state: Any) -> None:
-        for optimizer, own in zip(self.torch_optimizers, state, strict=True):
+    def arrays(self, state: list[Any]) -> list[Tensor]:
+        """Of a built-in rule's `state_dict`. Version 0.1.0 saved a torch optimiser's."""
+        if state and isinstance(state[0], dict):
+            return [kept[name] for kept in state[0]["state"].values() for name in self.remembers if name in kept]
+        return state
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for optimizer, own in zip(self.torch_optimizers, state, strict=False):
             optimizer.load_state_dict(own)
+        for kept, saved in zip(self.memory, [] if self.torch_optimizers else self.arrays(state), strict=False):
+            kept.copy_(saved)
 
 
 @dataclass
@@ -98,7 +132,7 @@ class Elementwise(Optimizer):
     """A torch optimiser that treats each number alone, so one serves all the replicas."""
 
     def start(self) -> None:
-        self.torch_optimizers = [self.make([self.theta], 1.0)]
+        self.torch_optimizers = [] if self.built_in else [self.make([self.theta], 1.0)]
 
     def update(self, direction: Tensor, rows: Tensor, lr: Any) -> None:
         self.theta.grad = direction
@@ -116,6 +150,13 @@ class Momentum(Elementwise):
     """v ← βv + g, θ ← θ − ηv. In the long run that is SGD with the step η/(1 − β)."""
 
     momentum: float = 0.9
+    code, remembers = rules.MOMENTUM, ("momentum_buffer",)
+
+    def constants(self) -> tuple[float, float, float]:
+        return float(self.momentum), 0.0, 0.0
+
+    def steer(self, direction: Tensor, *gains: Any) -> Tensor:
+        return self.memory[0].copy_(rules.velocity(direction, self.memory[0], self.momentum))
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, lr=lr, momentum=self.momentum)
@@ -134,13 +175,26 @@ class Adam(Elementwise):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
+    code, remembers = rules.ADAM, ("exp_avg", "exp_avg_sq")
+
+    def constants(self) -> tuple[float, float, float]:
+        return float(self.beta1), float(self.beta2), float(self.eps)
+
+    def gains(self, updates: Any) -> list[Any]:
+        return [1 / (1 - beta**updates) for beta in (self.beta1, self.beta2)]
+
+    def rates(self, lr: np.ndarray, start: int) -> np.ndarray:
+        return np.column_stack([lr, *self.gains(start + 1.0 + np.arange(len(lr)))])
+
+    def steer(self, direction: Tensor, *gains: Any) -> Tensor:
+        torch.stack(rules.running_means(direction, *self.memory, self.beta1, self.beta2), out=self.memory)
+        return rules.adam_heading(*self.memory, *gains, self.eps)
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr=lr, betas=(self.beta1, self.beta2), eps=self.eps)
 
     def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
-        mean = memory["exp_avg"] / (1 - self.beta1 ** memory["step"])
-        return mean / ((memory["exp_avg_sq"] / (1 - self.beta2 ** memory["step"])).sqrt() + self.eps)
+        return rules.adam_heading(memory["exp_avg"], memory["exp_avg_sq"], *self.gains(memory["step"]), self.eps)
 
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         """A step moves each weight by about η: take 2% of θ*'s typical weight, or the usual 0.001."""
@@ -155,9 +209,7 @@ class SVRG(Optimizer):
     """θ ← θ − η(g(θ) − g(θ̃) + ∇F(θ̃)), with the snapshot θ̃ ← θ every `epoch` steps (auto: 2n/b)."""
 
     epoch: Any = AUTO
-
-    def start(self) -> None:
-        self.snapshot, self.anchor = torch.zeros_like(self.theta), torch.zeros_like(self.theta)
+    code, remembers = rules.VARIANCE_REDUCED, ("snapshot", "anchor")
 
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         epoch = -(-2 * problem.n // batch) if self.epoch == AUTO else self.epoch
@@ -169,19 +221,15 @@ class SVRG(Optimizer):
 
     def direction(self, gradient: Tensor, rows: Tensor, step: int) -> Tensor:
         if step % self.epoch == 0:
-            self.snapshot.copy_(self.theta)  # The penalty's terms at θ̃ cancel, so the anchor has none.
-            self.anchor.copy_(self.problem.exact(self.theta)[0] - self.problem.l2 * self.theta)
-        return gradient - self.problem.moments(self.snapshot, rows).gradient + self.anchor
+            self.take_snapshot(self.problem.exact(self.theta)[0] - self.problem.l2 * self.theta)
+        return rules.variance_reduced(gradient, self.problem.moments(self.memory[0], rows).gradient, self.memory[1])
+
+    def take_snapshot(self, anchor: Tensor) -> None:
+        """`anchor` is ∇F(θ) without the penalty."""
+        self.memory[0], self.memory[1] = self.theta, anchor
 
     def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
         return direction
-
-    def state_dict(self) -> Any:
-        return [self.snapshot, self.anchor]
-
-    def load_state_dict(self, state: Any) -> None:
-        self.snapshot.copy_(state[0])
-        self.anchor.copy_(state[1])
 
 
 @dataclass

@@ -32,9 +32,9 @@ class BlockModule(StudyModule):
         self.start_recording()
         ranges, states = choose_groups(study), checkpoint["groups"] if checkpoint else []
         if states and len(states) != len(ranges):
-            if study.optimizer.plain:
-                states = regrouped(states, ranges)
-            else:  # An optimiser's state cannot be cut up.
+            if study.optimizer.built_in:
+                states = regrouped(states, ranges, study.optimizer)
+            else:  # A torch optimiser's state cannot be cut up.
                 ranges = split(study.replicas, len(states))
         self.groups = ReplicaGroups(
             study.problem, study.plan, study.optimizer, ranges, study.device, study.dtype, study.seeds

@@ -39,32 +39,32 @@ class StepGraph:
         update: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
         state: list[Tensor],
         rows: Tensor,
-        lr: Tensor,
+        rates: Tensor,
         capacity: int,
     ) -> None:
-        """`update` changes `state` in place. `rows` and `lr` are one step's, to warm up with."""
+        """`update` changes `state` in place. `rows` and `rates` are one step's, to warm up with."""
         saved = [tensor.clone() for tensor in state]
-        warm_up(lambda: update(rows, lr))
-        direction, estimate = update(rows, lr)
+        warm_up(lambda: update(rows, rates))
+        direction, estimate = update(rows, rates)
         for tensor, before in zip(state, saved, strict=True):
             tensor.copy_(before)
 
-        self.rows, self.lr = rows.new_zeros((capacity, *rows.shape)), lr.new_zeros(capacity)
+        self.rows, self.rates = rows.new_zeros((capacity, *rows.shape)), rates.new_zeros((capacity, len(rates)))
         self.cursor = rows.new_zeros(1)
         self.estimates = estimate.new_empty((len(estimate), capacity, estimate.shape[1]))
         self.direction = direction
 
         def step() -> None:
             at = self.cursor
-            self.direction, estimate = update(self.rows.index_select(0, at)[0], self.lr.index_select(0, at))
+            self.direction, estimate = update(self.rows.index_select(0, at)[0], self.rates.index_select(0, at)[0])
             self.estimates.index_copy_(1, at, estimate[:, None])
             at.add_(1)
 
         self.launch = capture(step)
 
-    def load(self, rows: Tensor, lr: Tensor) -> None:
+    def load(self, rows: Tensor, rates: Tensor) -> None:
         self.rows[: len(rows)] = rows
-        self.lr[: len(lr)] = lr
+        self.rates[: len(rates)] = rates
         self.cursor.zero_()
 
     def step(self) -> Tensor:

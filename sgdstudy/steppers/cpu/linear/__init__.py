@@ -1,0 +1,1 @@
+"""The CPU kernels for ridge and logistic regression."""

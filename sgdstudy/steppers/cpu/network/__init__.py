@@ -1,0 +1,1 @@
+"""The CPU kernel for the built-in networks."""
