@@ -8,7 +8,7 @@ from sgdstudy.compiled import inlined
 from sgdstudy.problems.losses import BINARY, SQUARED
 from sgdstudy.readings import ROUNDING_ULPS
 from sgdstudy.steppers.cpu.functions import exp
-from sgdstudy.steppers.cpu.simd import absolute, load, store, where, zeros
+from sgdstudy.steppers.cpu.simd import absolute, load, rolled, store, where, zeros
 
 LARGE_PRODUCT = 1e100  # Factors are multiplied up to this, so that few logarithms are taken.
 
@@ -29,14 +29,17 @@ def link(loss: int, z: ndarray, at: int, stride: int, classes: int, y: Any) -> A
         return where(against < 0, 0, against), 1 + small, r * r
     top, own, total, squares = first, first, zeros(z), zeros(z)
     for k in range(1, classes):
+        rolled()
         output = load(z, at + k * stride)
         top, own = where(output < top, top, output), where(y == k, output, own)
     for k in range(classes):
+        rolled()
         weight = exp(load(z, at + k * stride) - top)
         store(z, at + k * stride, weight)
         total += weight
     share = 1 / total
     for k in range(classes):
+        rolled()
         r = load(z, at + k * stride) * share - (y == k)
         store(z, at + k * stride, r)
         squares += r * r

@@ -37,6 +37,7 @@ def block(height: int, width: int) -> Any:
         rows = [e.pointer(0, entry(1, i, r)) for r in range(height)]
         sums = [[cgutils.alloca_once_value(b, zero) for _ in range(width)] for _ in rows]
         with cgutils.for_range(b, stop, start=first) as loop:
+            e.keep_rolled()
             column, line = entry(2, loop.index), entry(4, loop.index)
             right = [e.load(along(3, line, v), kind) for v in range(width)]
             for row, totals in zip(rows, sums, strict=True):

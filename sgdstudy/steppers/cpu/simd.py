@@ -53,6 +53,12 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
 
 
 @intrinsic
+def rolled(_: Any) -> Any:
+    """Keep the loop around this call from being unrolled, which only slows a short one."""
+    return emits(types.void(), lambda e: e.keep_rolled())
+
+
+@intrinsic
 def zeros(_: Any, like: Any) -> Any:
     """For an array or a vector."""
     return emits(Vector(like.dtype)(like), lambda e, _: e.context.get_value_type(e.result)(None))

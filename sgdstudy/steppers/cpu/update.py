@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from sgdstudy.compiled import inlined
 from sgdstudy.steppers import rules
-from sgdstudy.steppers.cpu.simd import lanes, load, store, zeros
+from sgdstudy.steppers.cpu.simd import lanes, load, rolled, store, zeros
 
 
 @inlined
@@ -25,6 +25,7 @@ def update(rule: Any, t: int, state: ndarray, replica: int, G: ndarray, g_at: in
     lr, gain, gain_sq = rates[t, 0], rates[t, -2 * (code == rules.ADAM)], rates[t, -1]
     w_sq = data_sq = g_sq = heading_sq = zeros(G)
     for c in range(0, size, lanes(G)):
+        rolled()
         at = replica * size + c
         w, data = load(state, at), load(G, g_at + c) * (1 / b)
         store(G, g_at + c, 0)

@@ -65,6 +65,11 @@ class Emitter:
         widen = self.builder.uitofp if isinstance(wanted.dtype, types.Float) else self.builder.zext
         return value if kind == wanted else widen(value, self.context.get_value_type(wanted))
 
+    def keep_rolled(self) -> None:
+        """LLVM does not unroll a loop with a convergent call in it. Unrolled, these loops spill their registers."""
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        self.builder.call(nothing, [], attrs=("convergent",))
+
     def call(self, name: str, result: Any, *values: Any, **options: Any) -> Any:
         """One of LLVM's functions, for the type of the last value."""
         last, kind = values[-1].type, ir.FunctionType(result, [value.type for value in values])

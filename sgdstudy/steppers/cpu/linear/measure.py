@@ -10,7 +10,7 @@ from sgdstudy.compiled import compiled, inlined
 from sgdstudy.steppers.cpu.functions import log
 from sgdstudy.steppers.cpu.links import link, spread
 from sgdstudy.steppers.cpu.product import product
-from sgdstudy.steppers.cpu.simd import lane_sum, load, store, zeros
+from sgdstudy.steppers.cpu.simd import lane_sum, load, rolled, store, zeros
 from sgdstudy.steppers.cpu.vector import BYTES, LANES
 
 EXACT = ("suboptimality", "loss", "grad_norm_sq", "batch_variance", "variance", "distance_sq")
@@ -124,6 +124,7 @@ def closed_form(form: Any, iterates: ndarray, directions: ndarray, f_star: float
         for m in range(first, min(first + 4, count)):
             gap = gradient_sq = distance_sq = error_sq = zeros(h)
             for c in range(0, d, LANES):
+                rolled()
                 delta = load(iterates, m * d + c) - load(star, c)
                 slope = load(h, c) * delta
                 error = slope - load(directions, m * d + c)
@@ -136,8 +137,10 @@ def closed_form(form: Any, iterates: ndarray, directions: ndarray, f_star: float
         v0 = v1 = v2 = v3 = zeros(h)
         at = 0
         for c in range(0, d, LANES):
+            rolled()
             p0 = p1 = p2 = p3 = 2 * load(cross, c)
             for k in range(c + LANES):
+                rolled()
                 row, at = load(triangle, at), at + LANES
                 p0, p1 = p0 + deltas[0, k] * row, p1 + deltas[1, k] * row
                 p2, p3 = p2 + deltas[2, k] * row, p3 + deltas[3, k] * row

@@ -11,7 +11,7 @@ from numpy import int64, ndarray
 from numpy import uint64 as u
 
 from sgdstudy.compiled import inlined, inlined_in_order
-from sgdstudy.steppers.cpu.simd import lane_sum, lane_sums, load, prefetch, store, zeros
+from sgdstudy.steppers.cpu.simd import lane_sum, lane_sums, load, prefetch, rolled, store, zeros
 from sgdstudy.steppers.cpu.vector import LANES
 
 
@@ -20,6 +20,7 @@ def eight_outputs(X: ndarray, rows: ndarray, i: int, W: ndarray, at: int, size: 
     d = X.shape[1]
     z0 = z1 = z2 = z3 = z4 = z5 = z6 = z7 = zeros(X)
     for c in range(0, d, LANES):
+        rolled()
         z0 += load(X, rows[u(i)] * d + c) * load(W, at + c)
         z1 += load(X, rows[u(i + 1)] * d + c) * load(W, at + (1 & mask) * size + c)
         z2 += load(X, rows[u(i + 2)] * d + c) * load(W, at + (2 & mask) * size + c)
@@ -46,6 +47,7 @@ def dense_outputs(X: ndarray, W: ndarray, at: int, tile: Any, z: ndarray) -> Non
         for k in range(len(z)):
             total, w = zeros(X), at + (i & (replicas - 1)) * size + k * d
             for c in range(0, d, LANES):
+                rolled()
                 total += load(X, rows[u(first + i)] * d + c) * load(W, w + c)
             z[k, u(i)] = lane_sum(total)
 
@@ -69,6 +71,7 @@ def dense_pullback(X: ndarray, r: ndarray, tile: Any, G: ndarray, at: int) -> No
             for k in range(len(r)):
                 r0, r1, r2, r3 = r[k, u(i)], r[k, u(i + step)], r[k, u(i + 2 * step)], r[k, u(i + 3 * step)]
                 for j in range(0, d, LANES):
+                    rolled()
                     if k == 0:
                         prefetch(X, n0 + j)
                         prefetch(X, n1 + j)
@@ -82,6 +85,7 @@ def dense_pullback(X: ndarray, r: ndarray, tile: Any, G: ndarray, at: int) -> No
             for k in range(len(r)):
                 r0 = r[k, u(i)]
                 for j in range(0, d, LANES):
+                    rolled()
                     prefetch(X, n0 + j)
                     store(G, own + k * d + j, load(G, own + k * d + j) + r0 * load(X, x0 + j))
             i += step

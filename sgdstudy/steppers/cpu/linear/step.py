@@ -25,6 +25,7 @@ from sgdstudy.steppers.cpu.simd import (
     lane_sums,
     load,
     prefetch,
+    rolled,
     rotated,
     store,
     where,
@@ -49,6 +50,7 @@ def batch_sums(model: Any, W: ndarray, at: int, batch: Any, z: ndarray, G: ndarr
         length = min(z.shape[1], stop - first)
         tile = rows, first, length, replicas
         for i in range(length):
+            rolled()
             prefetch(table, rows[u(first + length + i)] * columns)
         if sparse:
             sparse_outputs(data, W, at, tile, z)
@@ -57,6 +59,7 @@ def batch_sums(model: Any, W: ndarray, at: int, batch: Any, z: ndarray, G: ndarr
         for i in range(0, length, LANES):
             tangent = gather(table, rows, first + i, columns, 2 + (loss == SQUARED))
             for k in range(len(z) if loss != SQUARED else 0):
+                rolled()
                 tangent += gather(table, rows, first + i, columns, 3 + k) * load(z, k * z.shape[1] + i)
             linear, factor, r_sq = link(loss, z, i, z.shape[1], len(z), gather(table, rows, first + i, columns, 0))
             # The squared loss lies (r − r*)²/2 above its tangent, which does not cancel.
@@ -101,6 +104,7 @@ def add_to_total(theta: ndarray, total: ndarray, at: int, star: ndarray, totals:
     """Keep the total at `place` unless that is −1, and add θ to it. Returns ‖θ − θ*‖² as a vector."""
     distance_sq = zeros(star)
     for c in range(0, len(star), LANES):
+        rolled()
         w, before = load(theta, at + c), load(total, at + c)
         if place >= 0:
             store(totals, place * total.size + at + c, before)

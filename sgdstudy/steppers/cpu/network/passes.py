@@ -11,7 +11,7 @@ from sgdstudy.steppers.cpu.functions import activate, log
 from sgdstudy.steppers.cpu.links import link
 from sgdstudy.steppers.cpu.network.layout import Table
 from sgdstudy.steppers.cpu.product import product
-from sgdstudy.steppers.cpu.simd import gather, lane_numbers, lane_sum, lanes, load, store, where, zeros
+from sgdstudy.steppers.cpu.simd import gather, lane_numbers, lane_sum, lanes, load, rolled, store, where, zeros
 from sgdstudy.steppers.cpu.vector import LANES
 
 INPUTS, SOURCES, OUTPUTS, TAPS, WEIGHTS, FLIPS, BACK_SOURCES, BACK_OUTPUTS, BACK_TAPS, BACK_WEIGHTS = map(int, Table)
@@ -26,6 +26,7 @@ def copy_in(X: ndarray, rows: ndarray, layer: Any, inputs: ndarray, memory: ndar
         for line in range(lines):
             source, target = (rows[i] * lines + line) * length, inputs[u((i * lines + line) * pixels)]
             for c in range(0, length, lanes(X)):
+                rolled()
                 value = load(X, source + c)
                 if c == whole:
                     value = where(lane_numbers(value) < length - c, value, load(memory, target + c))
@@ -39,6 +40,7 @@ def activate_and_pool(kind: int, layer: Any, outputs: ndarray, targets: ndarray,
         for q in range(len(targets)):
             total = zeros(memory)
             for w in range(layer.window):
+                rolled()
                 at = outputs[u(q * layer.window + w)] + c
                 value, slope = activate(kind, load(memory, at))
                 store(memory, at, slope * share)
@@ -94,8 +96,10 @@ def dense_norms(layer: Any, sources: ndarray, outputs: ndarray, memory: ndarray)
     for i in range(len(sources)):
         a_sq = delta_sq = zeros(memory)
         for c in range(0, layer.back_width, lanes(memory)):
+            rolled()
             a_sq += load(memory, sources[i] + c) * load(memory, sources[i] + c)
         for c in range(0, layer.pitch, lanes(memory)):
+            rolled()
             delta_sq += load(memory, outputs[i] + c) * load(memory, outputs[i] + c)
         total += delta_sq * (lane_sum(a_sq) + 1)
     return lane_sum(total)
@@ -106,8 +110,10 @@ def unpool(layer: Any, outputs: ndarray, back: int, memory: ndarray) -> None:
     """Multiply the slopes by ∂ℓ/∂(pooled output), which starts at `back`."""
     for q in range(len(outputs) // layer.window):
         for w in range(layer.window):
+            rolled()
             at = outputs[u(q * layer.window + w)]
             for c in range(0, layer.channels, lanes(memory)):
+                rolled()
                 store(memory, at + c, load(memory, at + c) * load(memory, back + q * layer.pitch + c))
 
 
