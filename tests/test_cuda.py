@@ -96,14 +96,14 @@ def pretend_graphs(monkeypatch):
     monkeypatch.setattr(graphs, "capture", lambda function: function)
 
 
-@pytest.mark.parametrize("kind", ["multinomial", "mlp"])
-def test_replayed_steps_equal_eager_ones(kind, pretend_graphs, monkeypatch):
+@pytest.mark.parametrize(("kind", "optimizer"), [("multinomial", "sgd"), ("mlp", "momentum"), ("cnn", "adam")])
+def test_replayed_steps_equal_eager_ones(kind, optimizer, pretend_graphs, monkeypatch):
     def replaying(*arguments):
         stepper = TorchStepper(*arguments)
         stepper.replays = True
         return stepper
 
-    train = partial(sgdstudy.train, make_problem(kind), dtype="float64", device="cpu", **GROWING)
+    train = partial(sgdstudy.train, make_problem(kind), optimizer=optimizer, dtype="float64", device="cpu", **GROWING)
     eager = train()
     monkeypatch.setattr(groups, "make_stepper", replaying)
     assert_same_tables(train(), eager)
@@ -115,7 +115,7 @@ def test_replayed_steps_equal_eager_ones(kind, pretend_graphs, monkeypatch):
         ("ridge", "sgd", "iid"),
         ("binary", "svrg", "distinct"),
         ("multinomial", "momentum", "shuffle"),
-        ("mlp", "sgd", "iid"),
+        ("mlp", "adam", "iid"),
     ],
 )
 def test_a_block_mixes_no_devices_and_reads_nothing_back(kind, optimizer, sampling, pretend_graphs):
@@ -134,6 +134,14 @@ def test_a_block_mixes_no_devices_and_reads_nothing_back(kind, optimizer, sampli
         assert ("steps", "heldout_loss") in reduced and ("sums", "sum_lr_grad_norm_sq") in reduced
         with pytest.raises(Exception, match=r"_local_scalar_dense|data-dependent"):
             stepper.theta.sum().item()
+
+
+def test_a_cnns_seeds_together_equal_each_alone():
+    X = torch.randn(20, 2, 9, 6, generator=torch.Generator().manual_seed(0))
+    problem = sgdstudy.CNN(X, torch.arange(20) % 3, hidden=[3, 4]).to(torch.device("cpu"), torch.float64)
+    theta = problem.initial() * torch.tensor([[1.0], [-2.0], [0.5]])
+    for rows in (slice(3, 15), torch.arange(30).view(3, 10) % 20):
+        torch.testing.assert_close(problem.together(theta, rows)[:3], problem.moments(theta, rows)[:3])
 
 
 def test_cuda_with_no_gpu_is_refused(monkeypatch):
@@ -155,7 +163,8 @@ def test_tf32_is_off_during_a_run_and_put_back():
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize(
-    ("optimizer", "sampling"), [("sgd", "iid"), ("sgd", "shuffle"), ("adam", "distinct"), ("svrg", "iid")]
+    ("optimizer", "sampling"),
+    [("sgd", "iid"), ("sgd", "shuffle"), ("momentum", "iid"), ("adam", "distinct"), ("svrg", "iid")],
 )
 @pytest.mark.parametrize("kind", [*KINDS, "sparse", "mlp", "cnn"])
 def test_the_gpu_matches_the_cpu_and_itself(kind, optimizer, sampling):

@@ -21,7 +21,8 @@ from sgdstudy.data import memory
 from sgdstudy.probe.sums import widest
 from sgdstudy.steppers import groups
 from sgdstudy.steppers.base import Stepper
-from sgdstudy.steppers.cpu import links, step
+from sgdstudy.steppers.cpu import links
+from sgdstudy.steppers.cpu.linear import step
 from sgdstudy.steppers.torch_stepper import TorchStepper
 from sgdstudy.training import devices, sizing
 from sgdstudy.training.study import Study

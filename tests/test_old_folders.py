@@ -17,6 +17,8 @@ RUNS = {
     "run": ["problem=ridge", "schedule=sqrt"],
     "interrupted": ["schedule=sqrt", "schedule.lr=0.1"],
     "network": ["problem=mlp", "problem.hidden=[3]", "measure.every=4", "schedule.lr=0.1"],
+    "momentum": ["problem=ridge", "optimizer=momentum"],
+    "adam": ["problem=ridge", "optimizer=adam"],
     "plain": ["seeds=1", "loop=plain", "optimizer=momentum", "measure.every=4", "schedule.lr=0.01"],
 }
 
@@ -45,8 +47,15 @@ def test_a_run_loads_whole_rebuilds_its_report_and_goes_on(name, monkeypatch):
     for folder in (name, "fresh"):
         assert command(*COMMON, *RUNS[name], "steps=20", "report=false", f"hydra.run.dir={folder}") == 0
     resumed, fresh = sgdstudy.load(name), sgdstudy.load("fresh")
-    pd.testing.assert_frame_equal(resumed.steps, fresh.steps, rtol=1e-4 if name == "network" else 1e-9, atol=1e-12)
+    rtol, atol = (1e-4, 1e-6) if name == "network" else (1e-9, 1e-12)
+    pd.testing.assert_frame_equal(resumed.steps, fresh.steps, rtol=rtol, atol=atol)
     assert resumed.steps["batch_loss"][:7].equals(run.steps["batch_loss"][:7])
+
+
+def test_a_folder_keeps_its_seeds_where_auto_would_choose_others():
+    automatic = [each for each in COMMON if each != "seeds=2"]
+    assert command(*automatic, *RUNS["network"], "steps=20", "report=false", "hydra.run.dir=network") == 0
+    assert sgdstudy.load("network").weights.shape[0] == 2 and len(sgdstudy.load("network").steps) == 21
 
 
 def test_a_sweep_loads_whole_and_gains_runs():

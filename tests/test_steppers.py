@@ -1,12 +1,15 @@
 """Every fast path against a plain `torch.optim` loop and per-sample autograd."""
 
+import os
+import platform
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from references import (
     KINDS,
     Twin,
@@ -21,6 +24,7 @@ from references import (
 import sgdstudy
 from sgdstudy import schedules
 from sgdstudy.steppers import groups
+from sgdstudy.steppers.cpu.functions import ACTIVATIONS
 from sgdstudy.training import sizing
 
 
@@ -36,7 +40,7 @@ def torch_stepper(monkeypatch):
 
 def assert_follows_loop(problem, schedule, replica=2, **options):
     run, theta = train_with_weights(problem, schedule, **{"steps": 5, "seeds": 3, "measure_every": 1} | options)
-    expected, rows = follow(problem, run, replica)
+    expected, rows = follow(problem, run, replica, RULES[options.get("optimizer", "sgd")])
     np.testing.assert_allclose(theta[replica], expected, rtol=0, atol=1e-10)
     for name in rows[0]:
         found = run.per_seed(name)[:-1, replica]
@@ -44,6 +48,7 @@ def assert_follows_loop(problem, schedule, replica=2, **options):
     if run.config["batch"] != 1 or run.config["measure"]["every"] == 1:
         weighted = sum(lr * row["grad_norm_sq"] for lr, row in zip(run.steps["lr"], rows, strict=False))
         assert run.per_seed("sum_lr_grad_norm_sq")[-1, replica] == pytest.approx(weighted, rel=1e-9)
+    return run
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -55,17 +60,71 @@ def test_linear_steppers_follow_the_loop(request, kernel, kind, sparse):
     assert_follows_loop(make_problem(kind, sparse=sparse), schedules.Sqrt(0.2), batch=7)
 
 
-@settings(max_examples=12)
-@given(
-    st.sampled_from(KINDS),
-    st.sampled_from([1, 2, 8, 9, 17, 70]),
-    st.sampled_from([1, 2, 5, 16, 17, 32, 33, 40]),
-    st.sampled_from(["iid", "distinct", "shuffle"]),
-    st.booleans(),
-)
-def test_the_kernel_at_any_shape(kind, d, batch, sampling, sparse):
-    problem = make_problem(kind, d=d, sparse=sparse)
-    assert_follows_loop(problem, schedules.Constant(0.02), batch=batch, sampling=sampling, steps=3)
+RULES = {"sgd": torch.optim.SGD, "momentum": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
+
+
+def random_case(number):
+    """A linear model or a network of a seeded shape, and the settings of its run."""
+    rng = np.random.default_rng(number)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    n, kind = 70, ("linear", "mlp", "cnn")[number % 3]
+    options = {"activation": ACTIVATIONS[number % 5], "l2": pick(0, 0.03), "heldout": None}
+    y = np.arange(n) % pick(2, 3, 10, 19)
+    if kind == "linear":
+        problem = make_problem(pick(*KINDS), n=n, d=pick(1, 8, 9, 70, 300), sparse=pick(False, False, True))
+    elif kind == "mlp":
+        X = rng.normal(size=(n, pick(1, 7, 16, 33, 270)))
+        problem = sgdstudy.MLP(
+            X, y, [pick(1, 8, 17, 40, 260) for _ in range(pick(0, 1, 2, 3))], **options | {"heldout": (X[:9], y[:9])}
+        )
+    else:
+        X = rng.normal(size=(n, pick(1, 2, 3), pick(8, 9, 11), pick(8, 10, 19)))
+        problem = sgdstudy.CNN(
+            X, y, [pick(1, 5, 16, 35) for _ in range(pick(1, 2, 3))], **options | {"heldout": (X[:9], y[:9])}
+        )
+    settings = {"batch": pick(1, 2, 3, 8, 13, 70), "seeds": pick(3, 7, 19), "steps": 3, "optimizer": pick(*RULES)}
+    return problem, settings | {"sampling": pick("iid", "distinct", "shuffle")}
+
+
+def check_random_case(number):
+    problem, settings = random_case(number)
+    exact = assert_follows_loop(problem, schedules.Constant(0.02), **settings)
+    if problem.convex:
+        return
+    twin, (X, y) = Twin(problem).at(exact.weights[2]), map(torch.tensor, problem.heldout_data)
+    logits = twin.module(X).detach()
+    np.testing.assert_allclose(exact.per_seed("heldout_loss")[-1, 2], torch.nn.functional.cross_entropy(logits, y))
+    assert exact.per_seed("heldout_accuracy")[-1, 2] == pytest.approx((logits.argmax(1) == y).double().mean())
+    single = sgdstudy.train(problem, schedules.Constant(0.02), measure_every=1, dtype="float32", **settings)
+    for name in ("loss", "variance", "batch_loss", "batch_grad_norm_sq", "heldout_loss"):
+        np.testing.assert_allclose(single.per_seed(name), exact.per_seed(name), rtol=2e-3, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_the_kernels_at_seeded_shapes(number):
+    check_random_case(number)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
+def test_the_kernels_without_avx512():
+    code = (
+        "from sgdstudy.steppers.cpu.product import VECTORS; assert VECTORS == 1\n"
+        "import test_steppers; [test_steppers.check_random_case(number) for number in range(30, 42)]"
+    )
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | older, check=True)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam", "svrg"])
+@pytest.mark.parametrize("kind", ["ridge", "multinomial", "mlp", "cnn"])
+def test_a_kernel_equals_the_pytorch_stepper(kind, optimizer, request):
+    options = {"optimizer": optimizer, "batch": 8, "steps": 25, "seeds": 5, "dtype": "float64", "measure_every": 3}
+    kernel = sgdstudy.train(make_problem(kind), schedules.Sqrt(0.05), **options)
+    request.getfixturevalue("torch_stepper")
+    assert_same_tables(kernel, sgdstudy.train(make_problem(kind), schedules.Sqrt(0.05), **options), 1e-9)
 
 
 def test_a_pass_over_several_tiles_of_rows():
@@ -77,12 +136,12 @@ def test_a_growing_batch():
 
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn"])
-def test_networks_follow_the_loop(kind):
+def test_networks_follow_the_loop_in_pytorch(kind, torch_stepper):
     assert_follows_loop(make_problem(kind), schedules.Sqrt(0.3), batch=6, sampling="distinct", steps=3)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "silu", "sigmoid", "relu"])
-def test_each_activation(activation):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_in_pytorch(activation, torch_stepper):
     problem = sgdstudy.MLP(*make_data("multinomial"), hidden=4, activation=activation)
     assert_follows_loop(problem, schedules.Constant(0.3), batch=4, steps=2)
 

@@ -6,7 +6,7 @@ from references import make_data, make_problem, ridge_by_enumeration
 
 import sgdstudy
 from sgdstudy import schedules
-from sgdstudy.steppers.cpu.stepper import NumbaStepper
+from sgdstudy.steppers.base import Stepper
 from sgdstudy.theory import ridge
 from sgdstudy.theory.bounds import BOUNDS
 from sgdstudy.theory.checks import check
@@ -130,9 +130,9 @@ def test_correct_runs_are_never_violated(kind):
 def test_a_loop_with_the_wrong_step_is_caught(factor, monkeypatch):
     from dataclasses import replace
 
-    start = NumbaStepper.__init__
+    start = Stepper.__init__
     monkeypatch.setattr(
-        NumbaStepper,
+        Stepper,
         "__init__",
         lambda self, problem, plan, seeds: start(self, problem, replace(plan, lr=factor * plan.lr), seeds),
     )

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 import scipy.sparse
 import torch
@@ -18,6 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sgdstudy
 from sgdstudy import data, schedules
+from sgdstudy.steppers.cpu.product import product
+from sgdstudy.steppers.cpu.stepper import aligned_zeros
 
 LR, L2, ROUNDS = 0.01, 0.01, 4
 DATA = Path(os.environ.get("SGDSTUDY_TEST_DATA", "datasets"))
@@ -70,12 +73,21 @@ def ours(problem: Any, batch: Any, seeds: int, steps: int, every: int, **setting
 
 @cache
 def flops_per_second(dtype: Any = np.float64) -> float:
-    a, b = np.random.default_rng(0).standard_normal((2, 2048, 2048), dtype)
-    return 2 * 2048**3 / side_by_side(lambda: a @ b, rounds=10)[0]
+    """Of all the cores, from our product on matrices in the first-level cache. It is faster here than BLAS."""
+    A, B, C = (aligned_zeros((64 * 64,), dtype) for _ in range(3))
+    columns, width = np.arange(64), 128 // A.itemsize
+    rows, lines = 64 * columns, width * columns
+
+    @numba.njit
+    def repeat(A: Any, B: Any, C: Any) -> None:
+        for _ in range(20_000):
+            product(A, rows, columns, B, lines, C, lines, width, False)
+
+    return torch.get_num_threads() * 20_000 * 2 * 64 * 64 * width / side_by_side(lambda: repeat(A, B, C))[0]
 
 
 def product_floor(problem: Any, batch: int, every: int) -> float:
-    """Nanoseconds a seed-step for its matrix products alone, at the speed of a large one."""
+    """Nanoseconds a seed-step for its matrix products alone, at the peak speed."""
     per_row = 4 * problem.outputs * problem.X.size / problem.n
     exact = problem.d**2 if problem.quadratic else problem.n * per_row
     return 1e9 * (batch * per_row + exact / every) / flops_per_second()
@@ -149,7 +161,7 @@ def compared(label: str, peer: str, mine: Any, count: int, theirs: Any, their_co
 
 
 def network_floor(problem: Any) -> float:
-    """Microseconds for a batch's products, forward and backward, at the speed of a large one."""
+    """Microseconds for a batch's products, forward and backward, at the peak speed."""
     x, _ = problem.some_rows(64)
     with FlopCounterMode(display=False) as counter:
         problem.as_module()(x).sum().backward()

@@ -17,11 +17,11 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
     """c/(τ+1)^p from the default constant step. Robbins and Monro's conditions hold for 1/2 < p ≤ 1."""
     outcome = Outcome()
     for label, problem in lab.problems.items():
-        length = looped_steps if problem.looped else steps
+        length = looped_steps if problem.slow else steps
         settings = {
             "steps": length,
             "seeds": seeds,
-            "measure_every": max(1, length // 20) if problem.looped else "auto",
+            "measure_every": max(1, length // 20) if problem.slow else "auto",
         }
         runs = {0.0: lab.train(problem, Constant(), **settings)}
         lr = runs[0.0].steps.lr[0]

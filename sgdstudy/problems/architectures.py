@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.per_sample import linear_norms
 from sgdstudy.per_sample.gradients import Norms, total
-from sgdstudy.problems.base import Moments, Rows, checked_splits, take
+from sgdstudy.problems.base import Moments, Rows, checked_splits, norm_sq, take
 from sgdstudy.problems.network import Network, trainable
 
 aten = torch.ops.aten
@@ -26,11 +27,6 @@ ACTIVATIONS: dict[str, tuple[type[nn.Module], Callable[[Tensor, Tensor, Tensor],
     "relu": (nn.ReLU, lambda delta, z, a: aten.threshold_backward(delta, z, 0)),
 }
 MAX_PARAMETERS = 10**8
-
-
-def tanh_in_place(z: Tensor) -> Tensor:
-    """2σ(2z) − 1, since PyTorch's sigmoid is three times faster than its tanh on a CPU."""
-    return z.add_(z).sigmoid_().add_(z).sub_(1)
 
 
 @contextmanager
@@ -81,6 +77,15 @@ class Classifier(Network):
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         raise NotImplementedError
 
+    @property
+    def looped(self) -> bool:  # type: ignore[override]
+        return not self.built_in
+
+    def load_tensors(self) -> None:
+        super().load_tensors()
+        self.sizes = [parameter.numel() for parameter in trainable(self.module)]
+        self.nonlinear = ACTIVATIONS[self.activation][0]().forward
+
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("l2", "hidden", "activation", "f_star", "init_seed")}
         return {"name": type(self).__name__.lower(), **own}
@@ -90,10 +95,6 @@ class MLP(Classifier):
     """Linear layers of the `hidden` widths. All the replicas pass through each layer together."""
 
     default_hidden = (32,)
-
-    @property
-    def looped(self) -> bool:  # type: ignore[override]
-        return not self.built_in
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         widths = [math.prod(shape), *self.hidden]
@@ -107,9 +108,6 @@ class MLP(Classifier):
         super().load_tensors()
         self.rows = self.inputs.flatten(1)
         self.row_sq = torch.linalg.vector_norm(self.rows, dim=1).square()
-        self.sizes = [parameter.numel() for parameter in trainable(self.module)]
-        quick = self.activation == "tanh" and self.device.type == "cpu"
-        self.nonlinear = tanh_in_place if quick else ACTIVATIONS[self.activation][0]().forward
 
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
         """Backpropagation on tensors shaped [replicas, units, rows]."""
@@ -144,6 +142,7 @@ class CNN(Classifier):
     """For each of the `hidden` channel counts a 3 × 3 convolution and 2 × 2 average pooling; then Linear."""
 
     default_hidden = (16, 32)
+    slow = True
 
     def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The samples' gradients add up to the batch's, so autograd need only reach the first layer's bias."""
@@ -155,6 +154,38 @@ class CNN(Classifier):
         with torch.no_grad():
             terms = self.meter.terms()
             return loss.detach(), total(terms, self.parameters), Norms.of(terms).each()
+
+    def moments(self, theta: Tensor, rows: Rows) -> Moments:
+        """A CPU takes the replicas faster one at a time, unless their batches are small."""
+        small = isinstance(rows, Tensor) and rows.shape[1] <= 8
+        if self.built_in and (small or self.device.type != "cpu"):
+            return self.together(theta, rows)
+        return super().moments(theta, rows)
+
+    def together(self, theta: Tensor, rows: Rows) -> Moments:
+        """Each replica is one group of a grouped convolution. Autograd gives δ = ∂ℓ/∂z for each layer."""
+        replicas, (*kernels, weight, bias) = len(theta), theta.split_with_sizes(self.sizes, 1)
+        labels = take(self.targets, rows).expand(replicas, -1)
+        images, zs = [take(self.inputs, rows).expand(replicas, -1, -1, -1, -1).transpose(0, 1).flatten(1, 2)], []
+        with torch.enable_grad():
+            for kernel, shift in zip(kernels[::2], kernels[1::2], strict=True):
+                kernel = kernel.reshape(shift.numel(), -1, 3, 3)
+                zs.append(F.conv2d(images[-1], kernel, shift.flatten(), padding=1, groups=replicas).requires_grad_())
+                images.append(F.avg_pool2d(self.nonlinear(zs[-1]), 2))
+            features = images.pop().reshape(labels.shape[1], replicas, -1).transpose(0, 1)
+            logits = torch.baddbmm(bias[:, None], features, weight.view(*bias.shape, -1).mT).requires_grad_()
+            losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+            *deltas, last = torch.autograd.grad(losses.sum(), [*zs, logits])
+        features, gradients = features.detach(), []
+        norms = linear_norms(norm_sq(features), norm_sq(last), True)
+        for image, delta in zip(images, deltas, strict=True):
+            patches = F.pad(image.detach(), [1] * 4).unfold(2, 3, 1).unfold(3, 3, 1).unflatten(1, (replicas, -1))
+            delta = delta.unflatten(1, (replicas, -1))
+            for each in (torch.einsum("brohw,brchwij->brocij", delta, patches).flatten(2), delta.sum((3, 4))):
+                gradients.append(each.sum(0))
+                norms = norms + norm_sq(each).T
+        gradient = torch.cat([*gradients, torch.bmm(last.mT, features).flatten(1), last.sum(1)], 1)
+        return Moments(losses.detach().mean(1), gradient.div_(labels.shape[1]), norms.mean(1))
 
     def layers(self, shape: tuple[int, ...], classes: int) -> Iterator[nn.Module]:
         shrink = 2 ** len(self.hidden)

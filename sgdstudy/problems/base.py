@@ -155,18 +155,24 @@ class Problem(ABC):
         return digest.hexdigest()[:16]
 
     @property
+    def slow(self) -> bool:
+        """Whether "auto" should give it fewer steps and seeds."""
+        return self.looped
+
+    @property
     def exact_cost(self) -> float:
         return self.n * self.sample_cost
 
     def tile(self, replicas: int) -> tuple[int, int]:
         """How many iterates and rows a full pass takes at once: it fits a CPU's cache, or fills a GPU."""
         numbers = 2**19 if self.device.type == "cpu" else 2**27
+        most = min(self.n, max(1, 2**27 // (1 + self.sample_gradient)))
         if self.looped:  # Each call has a high fixed cost, and takes one replica.
             room = 2**21 if self.device.type == "cpu" else 2**28
-            rows = max(64, room // self.sample_width)
-            return replicas, min(self.n, rows, max(1, 2**27 // (1 + self.sample_gradient)))
-        rows = min(self.n, max(256, numbers // (self.sample_width * replicas)))
-        return max(1, numbers // (rows * self.sample_width)), rows
+            return replicas, min(most, max(64, room // self.sample_width))
+        width = self.sample_width + self.sample_gradient
+        rows = min(most, max(64 if self.sample_gradient else 256, numbers // (width * replicas)))
+        return max(1, numbers // (rows * width)), rows
 
     def batch_statistics(self, theta: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient g, and as rows: the objective, ‖g‖², both sides of `spread`, and any gap."""

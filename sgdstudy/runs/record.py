@@ -138,7 +138,8 @@ class Record:
             values = flat[offset : offset + tensor.numel()].reshape(tensor.shape)
             offset += tensor.numel()
             if kind == "steps":
-                self.column(name)[steps] = values
+                unbroken = len(steps) and steps[-1] - steps[0] == len(steps) - 1
+                self.column(name)[slice(steps[0], steps[-1] + 1) if unbroken else steps] = values
             elif kind == "seeds":
                 self.keep(name, steps, values)
             else:

@@ -41,8 +41,8 @@ class Recorder:
             if shown in monitored and monitored[shown] is not self.latest.get(name):  # The module logs it too.
                 shown = self.names[name] = f"sgdstudy/{name}"
             values = self.record.column(name)[start : self.record.rows]
-            if len(known := values[~np.isnan(values)]):
-                monitored[shown] = self.latest[name] = torch.tensor(known[-1])
+            if len(values) and not np.isnan(last := values[-1 - np.isnan(values)[::-1].argmin()]):
+                monitored[shown] = self.latest[name] = torch.tensor(last)
         self.write(trainer.loggers if trainer.is_global_zero else [], start)
 
     def write(self, loggers: list[Any], start: int) -> None:

@@ -31,13 +31,10 @@ from sgdstudy.steppers.torch_stepper import TorchStepper
 blas_controller = cache(ThreadpoolController)
 
 
-def has_kernel(problem: Problem, optimizer: Optimizer) -> bool:
-    linear = isinstance(problem, Linear) and problem.loss.code != OWN
-    return (linear or (isinstance(problem, Classifier) and problem.built_in)) and optimizer.built_in
-
-
 def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> bool:
-    return has_kernel(problem, optimizer) and device.type == "cpu" and (dtype == torch.float64 or not problem.convex)
+    linear = isinstance(problem, Linear) and problem.loss.code != OWN and dtype == torch.float64
+    network = isinstance(problem, Classifier) and problem.built_in
+    return (linear or network) and optimizer.built_in and device.type == "cpu"
 
 
 def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optimizer) -> Stepper:

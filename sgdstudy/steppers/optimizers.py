@@ -187,14 +187,16 @@ class Adam(Elementwise):
         return np.column_stack([lr, *self.gains(start + 1.0 + np.arange(len(lr)))])
 
     def steer(self, direction: Tensor, *gains: Any) -> Tensor:
-        torch.stack(rules.running_means(direction, *self.memory, self.beta1, self.beta2), out=self.memory)
-        return rules.adam_heading(*self.memory, *gains, self.eps)
+        mean, mean_sq = self.memory
+        torch.stack(rules.running_means(direction, mean, mean_sq, self.beta1, self.beta2), out=self.memory)
+        return rules.adam_heading(mean, mean_sq, gains[0], gains[1], self.eps)
 
     def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr=lr, betas=(self.beta1, self.beta2), eps=self.eps)
 
     def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
-        return rules.adam_heading(memory["exp_avg"], memory["exp_avg_sq"], *self.gains(memory["step"]), self.eps)
+        gain, gain_sq = self.gains(memory["step"])
+        return rules.adam_heading(memory["exp_avg"], memory["exp_avg_sq"], gain, gain_sq, self.eps)
 
     def resolve(self, problem: Problem, batch: int, scales: Scales) -> tuple[Self, Scales]:
         """A step moves each weight by about η: take 2% of θ*'s typical weight, or the usual 0.001."""

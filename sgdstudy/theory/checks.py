@@ -27,7 +27,7 @@ def identity(claim: Claim, e: Evidence, label: str, metric: str, predicted: np.n
     )
     if len(at) < 2:
         return claim.decide(INCONCLUSIVE, "Too few steps were measured exactly.")
-    ratios, shown = measured[at] / predicted[at], np.intersect1d(at, e.t)
+    ratios, shown = measured[at] / predicted[at], e.t[np.isin(e.t, at, kind="table")]
     claim.ratio, error = float(ratios.mean()), float(standard_error(ratios))
     claim.comparison = Comparison(
         label, shown, measured[shown], e.column(f"{metric}_sem")[shown], predicted[shown], metric, "predicted"

@@ -47,7 +47,7 @@ class Evidence:
 
     def up_to_t(self, values: np.ndarray) -> np.ndarray:
         """Σ over k < t."""
-        return np.cumsum(values)[self.t - 1]
+        return np.add.reduceat(values[: self.t[-1]], np.append(0, self.t[:-1])).cumsum() if len(self.t) else self.t
 
     @cached_property
     def S1(self) -> np.ndarray:
@@ -80,10 +80,11 @@ class Evidence:
     @cached_property
     def lowest(self) -> float:
         """The least value that F is shown to take. A step of 1/L lowers a convex F by ‖∇F‖²/(2L)."""
-        pairs = [(get("loss"), get("grad_norm_sq")) for get in (self.column, self.run.per_seed)]
+        sources = (lambda name: self.column(name)[self.measured]), self.run.per_seed
+        pairs = [(get("loss"), get("grad_norm_sq")) for get in sources]
         values = np.concatenate([(F - s / (2 * self.L) if self.convex else F).ravel() for F, s in pairs])
         sizes = np.concatenate([abs(F).ravel() for F, _ in pairs])
-        return float(np.fmin.reduce(values + self.rounding * sizes))
+        return float(np.fmin.reduce(values + self.rounding * sizes, initial=np.inf))
 
     @property
     def below_f_star(self) -> bool:
@@ -113,9 +114,9 @@ class Evidence:
         return float(np.fmax.reduce(self.column("distance_sq")))
 
     def follows(self, shape: Callable[[np.ndarray], np.ndarray]) -> bool:
-        """Whether η_τ = η_0·shape(τ). A few steps are tried first, since most shapes do not fit."""
-        every = np.arange(len(self.eta))
-        return all(np.allclose(self.eta[at], self.c * shape(at), rtol=1e-9, atol=0) for at in (every[:8], every))
+        """Whether η_τ = η_0·shape(τ). It is tried in pieces that fit the cache, and most shapes fail in the first."""
+        pieces = (np.arange(first, min(first + 8192, len(self.eta))) for first in range(0, len(self.eta), 8192))
+        return all((abs(self.eta[at] - self.c * shape(at)) <= 1e-9 * self.eta[at]).all() for at in pieces)
 
     @cached_property
     def power(self) -> float | None:

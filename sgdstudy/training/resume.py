@@ -1,6 +1,7 @@
 """Decide whether a folder's run is the one asked for, and continue it if so."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from sgdstudy.runs.ownership import in_the_way
 from sgdstudy.runs.record import COLUMNS, SEED_COLUMNS
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import FINISHED, Summary
+from sgdstudy.schedules import AUTO
 from sgdstudy.training import objective
 from sgdstudy.training.describe import measure_settings
 from sgdstudy.training.study import Study
@@ -60,6 +62,14 @@ class Earlier:
         summary.config.measure |= measure_settings(study)
         summary.curvature, summary.lr_taken = run.info.curvature, run.info.lr_taken
         summary.seconds += run.info.seconds
+
+
+def seeds_of(folder: Path) -> int | str:
+    """A folder keeps its own number of seeds, whatever "auto" would choose today."""
+    with suppress(InputError):  # What is wrong with the folder is said later.
+        if (folder / files.SUMMARY).exists() and len((run := files.load_run(folder)).steps):
+            return run.info.config.seeds
+    return AUTO
 
 
 def identity(summary: Summary) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from sgdstudy.errors import InputError
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Network, Problem
 from sgdstudy.steppers.optimizers import PerReplica
+from sgdstudy.steppers.torch_stepper import replays
 
 SECOND = 1e9
 CHEAP = 5 * SECOND  # Measuring may always cost this much.
 BLOCK = 0.5 * SECOND
+KERNEL_SPEEDUP = 4  # Of a network, over autograd, whose costs the problem gives.
 GPU_SPEEDUP = 50  # Over one core, in arithmetic alone. A consumer card is no faster in float64.
 # What the host spends on a step, however fast the device is.
 MODULE_CALL, TORCH_STEP, OWN_OPTIMIZER, LIGHTNING_STEP, GRAPH_REPLAY = 5e5, 2e5, 3e5, 2e6, 5e3
@@ -28,14 +30,14 @@ def step_cost(problem: Problem, batch: np.ndarray | int) -> np.ndarray:
 
 
 def default_steps(problem: Problem) -> int:
-    """Seeds that run one at a time are slow, and small data is learnt early."""
-    return 10_000 if problem.convex else 500 if problem.looped and problem.n < 5000 else 2_000
+    """Small data is learnt early."""
+    return 10_000 if problem.convex else 500 if problem.slow and problem.n < 5000 else 2_000
 
 
 def default_seeds(problem: Problem) -> int:
     """32, or fewer where a default run would otherwise be slow."""
     each = default_steps(problem) * step_cost(problem, 64) + 6 * problem.exact_cost
-    budget = (120 if problem.convex else 10 if problem.looped else 20) * SECOND
+    budget = (120 if problem.convex else 10 if problem.slow else 20) * SECOND
     return next((seeds for seeds in (32, 16, 8, 4) if seeds * each <= budget), 4 if each < budget else 2)
 
 
@@ -74,12 +76,14 @@ def planned_time(study: Any) -> np.ndarray:
     problem, on_gpu = study.problem, study.device.type == "cuda"
     if study.loop == "plain":
         calls = LIGHTNING_STEP
-    elif on_gpu and problem.capturable and study.optimizer.plain:
+    elif replays(problem, study.optimizer, study.device):
         calls = GRAPH_REPLAY
     elif isinstance(study.optimizer, PerReplica):
         calls = TORCH_STEP + study.replicas * OWN_OPTIMIZER
     else:
         calls = 0 if study.kernel else TORCH_STEP
+    if study.kernel and not problem.convex:
+        return study.work / KERNEL_SPEEDUP
     if not on_gpu:
         return study.work + calls
     module_calls = 1 + (study.plan.keep > 0) * problem.n / problem.tile(1)[1] if problem.looped else 0
@@ -112,7 +116,7 @@ def block_ends(cost: np.ndarray, readings: np.ndarray, device: torch.device) -> 
 def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
     """The working memory of one replica: copies of θ, and a batch with its activations."""
     row = problem.X.size / problem.n
-    held = 0 if kernel or problem.looped else batch * (row + problem.sample_width + 8)
+    held = 0 if kernel or problem.looped else batch * (row + problem.sample_width + problem.sample_gradient + 8)
     return 8 * (10 * problem.size + held)
 
 

@@ -66,6 +66,8 @@ def train(
     if exact_curve not in (AUTO, True, False):
         raise InputError(f"measure.exact_curve={exact_curve!r} is not known. Choose auto, true or false.")
     bounds = require_new_bounds(bounds)
+    if seeds == AUTO and out is not None and loop == "blocks":
+        seeds = resume.seeds_of(Path(out))
     study = Study(
         problem, schedule, batch=batch, sampling=sampling, optimizer=optimizer, steps=steps, seeds=seeds, seed=seed,
         measure_every=measure_every, device=device, dtype=dtype, loop=loop,

@@ -9,8 +9,16 @@ from typing import Any
 from numpy import ndarray
 
 from sgdstudy.compiled import inlined
-from sgdstudy.steppers import rules
 from sgdstudy.steppers.cpu.simd import lanes, load, rolled, store, zeros
+from sgdstudy.steppers.rules import (
+    ADAM,
+    MOMENTUM,
+    VARIANCE_REDUCED,
+    adam_heading,
+    running_means,
+    variance_reduced,
+    velocity,
+)
 
 
 @inlined
@@ -22,7 +30,7 @@ def update(rule: Any, t: int, state: ndarray, replica: int, G: ndarray, g_at: in
     code, (beta1, beta2, eps), rates = rule
     iterates, directions, place = kept
     size, slot = state.shape[2], state.shape[1] * state.shape[2]
-    lr, gain, gain_sq = rates[t, 0], rates[t, -2 * (code == rules.ADAM)], rates[t, -1]
+    lr = rates[t, 0]
     w_sq = data_sq = g_sq = heading_sq = zeros(G)
     for c in range(0, size, lanes(G)):
         rolled()
@@ -30,17 +38,17 @@ def update(rule: Any, t: int, state: ndarray, replica: int, G: ndarray, g_at: in
         w, data = load(state, at), load(G, g_at + c) * (1 / b)
         store(G, g_at + c, 0)
         g = direction = heading = data + l2 * w
-        if code == rules.MOMENTUM:
-            heading = rules.velocity(g, load(state, at + slot), beta1)
+        if code == MOMENTUM:
+            heading = velocity(g, load(state, at + slot), beta1)
             store(state, at + slot, heading)
-        elif code == rules.ADAM:
-            mean, mean_sq = rules.running_means(g, load(state, at + slot), load(state, at + 2 * slot), beta1, beta2)
+        elif code == ADAM:
+            mean, mean_sq = running_means(g, load(state, at + slot), load(state, at + 2 * slot), beta1, beta2)
             store(state, at + slot, mean)
             store(state, at + 2 * slot, mean_sq)
-            heading = rules.adam_heading(mean, mean_sq, gain, gain_sq, eps)
-        elif code == rules.VARIANCE_REDUCED:
+            heading = adam_heading(mean, mean_sq, rates[t, 1], rates[t, 2], eps)
+        elif code == VARIANCE_REDUCED:
             old = len(G) // 2 + g_at + c
-            direction = heading = rules.variance_reduced(g, load(G, old) * (1 / b), load(state, at + 2 * slot))
+            direction = heading = variance_reduced(g, load(G, old) * (1 / b), load(state, at + 2 * slot))
             store(G, old, 0)
         if place >= 0:
             store(iterates, place * slot + at, w)

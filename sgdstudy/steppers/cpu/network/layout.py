@@ -5,6 +5,7 @@ Images lie in it channels last, with a border of zeros. A plane of ones follows 
 more tap.
 """
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ class Layout:
     def images(self, height: int, width: int, pitch: int, border: int) -> np.ndarray:
         """New room for a tile of images. Returns the positions of their pixels, [samples, height, width]."""
         shape = self.tile, height + 2 * border, width + 2 * border
-        positions = self.reserve(np.prod(shape) * pitch) + pitch * np.arange(np.prod(shape)).reshape(shape)
+        positions = self.reserve(math.prod(shape) * pitch) + pitch * np.arange(np.prod(shape)).reshape(shape)
         return positions[:, border : border + height, border : border + width]
 
     def add(
