@@ -112,7 +112,7 @@ def test_what_is_measured_does_not_depend_on_the_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "optimizer", "seconds"), [("cnn", "adam", 5e-4), ("ridge", torch.optim.RMSprop, 1e-4)]
+    ("kind", "optimizer", "seconds"), [("cnn", torch.optim.Adagrad, 3e-4), ("ridge", torch.optim.RMSprop, 1e-4)]
 )
 def test_a_gpu_does_not_stretch_the_blocks_of_an_eager_loop(two_cards, kind, optimizer, seconds):
     """`seconds` is about what the host needs to start one seed's step."""
