@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train reproduce test test-gpu lint benchmark
+.PHONY: train tune reproduce test test-gpu lint benchmark
 
-train reproduce: $(VENV)/.user
+train tune reproduce: $(VENV)/.user
 	$(BIN)/python scripts/$@.py $(ARGS)
 
 test: $(VENV)/.dev

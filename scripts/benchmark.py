@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-SECTIONS = ("convex", "shapes", "networks", "variants", "shared", "loop", "others", "meters", "commands")
+SECTIONS = ("convex", "shapes", "networks", "variants", "shared", "loop", "others", "search", "meters", "commands")
 
 
 def cell(value: Any) -> str:

@@ -9,30 +9,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sgdstudy.errors import InputError, Interrupted
     from sgdstudy.problems import CNN, MLP, LinearModel, Logistic, Network, Problem, Ridge
-    from sgdstudy.report.figures import plot
+    from sgdstudy.report.notebook import plot
+    from sgdstudy.runs.loading import load
     from sgdstudy.runs.run import Run
-    from sgdstudy.runs.sweep import Sweep, load
+    from sgdstudy.runs.sweep import Sweep
     from sgdstudy.training.blocks import BlockModule
     from sgdstudy.training.plain import PlainModule
     from sgdstudy.training.predict import predict
     from sgdstudy.training.study import Study
     from sgdstudy.training.train import train
+    from sgdstudy.tuning.tune import tune
 
 HOMES = {
     "errors": ("InputError", "Interrupted"),
     "problems": ("CNN", "MLP", "LinearModel", "Logistic", "Network", "Problem", "Ridge"),
-    "report.figures": ("plot",),
+    "report.notebook": ("plot",),
     "runs.run": ("Run",),
-    "runs.sweep": ("Sweep", "load"),
+    "runs.loading": ("load",),
+    "runs.sweep": ("Sweep",),
     "training.blocks": ("BlockModule",),
     "training.plain": ("PlainModule",),
     "training.predict": ("predict",),
     "training.study": ("Study",),
     "training.train": ("train",),
+    "tuning.tune": ("tune",),
 }
 __all__ = [
     "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "LinearModel", "Logistic", "Network",
-    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "predict", "train",
+    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "predict", "train", "tune",
 ]  # fmt: skip
 
 

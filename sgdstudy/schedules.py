@@ -1,6 +1,7 @@
 """Step-size schedules: frozen values that map the step τ = 0, 1, … to η_τ.
 
 η_τ takes θ_τ to θ_{τ+1}. A field left at "auto" is filled in from the problem by `resolve`.
+`lr="best"` is found by search.
 """
 
 import math
@@ -12,7 +13,7 @@ import numpy as np
 
 from sgdstudy.errors import InputError, require_integer, require_number
 
-AUTO = "auto"
+AUTO, BEST = "auto", "best"
 EQUAL_STAGES = 6
 
 
@@ -37,12 +38,12 @@ class Schedule:
     boldness = 0.0  # The automatic first step is Scales.lr · headroom^boldness.
 
     def __post_init__(self) -> None:
-        if self.lr != AUTO:
-            require_number("schedule.lr", self.lr, alternative=AUTO)
+        if self.lr not in (AUTO, BEST):
+            require_number("schedule.lr", self.lr, alternative=f"{AUTO}, or {BEST}")
 
     def __call__(self, step: Any) -> Any:
         """η at one step, or at an array of steps."""
-        if AUTO in vars(self).values():
+        if AUTO in vars(self).values() or self.lr == BEST:
             raise InputError(f"{self} has no values yet. Give its 'auto' fields, or pass it to train().")
         values = self.lr * self.shape(np.asarray(step, dtype=float))
         return values if np.ndim(step) else float(values)
@@ -56,9 +57,12 @@ class Schedule:
     def batches(self, step: np.ndarray, batch: int, n: int) -> np.ndarray:
         return np.full(len(step), batch)
 
-    def resolve(self, scales: Scales) -> tuple[Self, list[str]]:
-        """This schedule with every "auto" filled in, and notes on any fallback that was used."""
-        lr = scales.lr * scales.headroom**self.boldness if self.lr == AUTO else self.lr
+    def to_be_searched(self) -> Self:
+        return replace(self, lr=BEST)
+
+    def resolve(self, scales: Scales, found: float | None = None) -> tuple[Self, list[str]]:
+        """This schedule with every "auto" filled in, and notes on any fallback. `found` stands for "best"."""
+        lr = found or (scales.lr * scales.headroom**self.boldness if self.lr in (AUTO, BEST) else self.lr)
         fields, notes = self.complete(lr, scales)
         return replace(self, lr=lr, **fields), notes
 
@@ -79,7 +83,7 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class Inverse(Schedule):
-    """η_τ = lr / (1 + τ/offset). The offset is 1 if lr is given, and else 2/(μ·lr).
+    """η_τ = lr / (1 + τ/offset). The offset is 1 if lr is a number, and else 2/(μ·lr).
 
     >>> [Inverse(lr=0.5, offset=100)(step) for step in (0, 100, 300)]
     [0.5, 0.25, 0.125]
@@ -91,7 +95,7 @@ class Inverse(Schedule):
         super().__post_init__()
         if self.offset != AUTO:
             require_number("schedule.offset", self.offset, alternative=AUTO)
-        elif self.lr != AUTO:
+        elif self.lr not in (AUTO, BEST):
             object.__setattr__(self, "offset", 1.0)
 
     def shape(self, step: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 
 import sgdstudy
 from sgdstudy import schedules
-from sgdstudy.experiments.schedules import tightest_bound
+from sgdstudy.theory.checks import check
+from sgdstudy.theory.claims import tightest_bound
 
 # Name: the file under SGDSTUDY_TEST_DATA if it is not built in, whether it has classes, and l2.
 SETS = {
@@ -59,7 +60,8 @@ if __name__ == "__main__":
             cells.append(cell(np.concatenate([each for _, each in found])))
             if not settings:
                 loose = " and ".join(
-                    f"{tightest_bound(run)[-1] / run.final('suboptimality')[0]:,.0f}" for run, _ in found
+                    f"{tightest_bound(check(run), len(run.snapshots) - 1)[-1] / run.final('suboptimality')[0]:,.0f}"
+                    for run, _ in found
                 )
         bold = schedules.Constant(20 / problem.constants.expected_smoothness(1 / 16))
         beyond = "diverges" if problem.is_quadratic else cell(errors(problem, bold)[1])

@@ -9,14 +9,15 @@ import pandas as pd
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 
-from sgdstudy.cli import reproduce, train
+from sgdstudy.cli import reproduce, train, tune
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = ("cluster=slurm", "benchmark.py")  # Their own tests cover Slurm, and timings are never tested.
 BRIEF = {
     "train": ["steps=20", "seeds=2", "report=false", "logger=none"],
-    "reproduce": ["experiment=remedies", "experiment.passes=2", "experiment.grid=[1.0]"],
+    "tune": ["seeds=2"],
+    "reproduce": ["experiment=remedies", "experiment.passes=2"],
 }
 
 
@@ -28,7 +29,7 @@ def run_command(line):
         return
     kept = [each for each in arguments if each.partition("=")[0] not in {b.partition("=")[0] for b in BRIEF[name]}]
     try:
-        assert {"train": train, "reproduce": reproduce}[name].dispatch([*kept, *BRIEF[name]]) == 0, line
+        assert {"train": train, "reproduce": reproduce, "tune": tune}[name].dispatch([*kept, *BRIEF[name]]) == 0, line
     finally:
         GlobalHydra.instance().clear()
 

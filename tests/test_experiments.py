@@ -6,6 +6,7 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 from references import make_problem
 
+import sgdstudy
 from sgdstudy import InputError
 from sgdstudy.cli.reproduce import dispatch
 from sgdstudy.experiments import batch_variance
@@ -20,7 +21,7 @@ SMALLER = {
     "divergence": [],
     "noise_floor": ["problem=ridge", "experiment.factors=[1,4]"],
     "nonconvex": ["problem=mlp", "data.rows=200", "experiment.steps=300", "experiment.powers=[1,1.5]"],
-    "remedies": ["problem=ridge", "problem.l2=1", "experiment.grid=[1.0]", "experiment.passes=40"],
+    "remedies": ["problem=ridge", "problem.l2=1", "experiment.passes=40"],
     "saddle": [],
     "schedules": ["experiment.steps=300", "experiment.seeds=32"],
     "shuffling": ["problem=logistic", "experiment.factors=[2,8]"],
@@ -43,7 +44,9 @@ def test_each_experiment_agrees_with_its_theory(name, tmp_path):
     assert (status, results[name]["verdict"]) == (0, "consistent"), results[name]["checks"]
     page = (tmp_path / "report.html").read_text()
     assert "<figure>" in page and f"experiment={name}" in page
+    assert set(sgdstudy.load(tmp_path).table["verdict"]) == {"consistent"}
     if name == "batch_variance":
+        assert page.index("95% interval") < page.index("<figure>") < page.index("The checks")
         found = results[name]
         assert (
             found["batch"] == [1, 2, 4, 8, 16]

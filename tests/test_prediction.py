@@ -154,7 +154,7 @@ def test_a_run_holds_and_shows_the_prediction(tmp_path):
     close(run.steps["expected_suboptimality"], table["suboptimality"], rtol=1e-9)
     labels = [line.get_label() for line in sgdstudy.plot(run)["gap_parts"].axes[0].lines]
     assert labels == ["measured", "predicted (approximate)", "left from the start", "due to noise"]
-    assert b"theory/approximate_prediction/variance" in next(tmp_path.glob("tensorboard/*")).read_bytes()
+    assert b"theory/approximate_prediction/variance" in next(tmp_path.glob("tensorboard/*/*")).read_bytes()
 
 
 def test_the_last_iterate_bound_has_its_closed_form():
@@ -165,14 +165,15 @@ def test_the_last_iterate_bound_has_its_closed_form():
 
 
 def test_only_evidence_is_counted_and_looseness_is_shown(tmp_path):
-    from sgdstudy.report.wording import results
+    from sgdstudy.report.answer import run_lead
 
     run = sgdstudy.train(make_problem("binary"), steps=300, out=tmp_path)
     passed = {each["id"] for each in run.summary["claims"] if each["verdict"] == "consistent"}
     repeats = {"step-sum", "sc-product", "hit-grad", "hit-gap", "grad-const", "sc-const", "cvx-poly", "gower-const"}
-    assert repeats < passed and dict(results(run))["Theory"] == f"{len(passed - repeats)} consistent"
+    assert repeats < passed and f"Checks: {len(passed - repeats)} consistent." in run_lead(run).tiles[-1].note
     assert "times too high" in claim(run, "sc-const")["reason"]
-    assert f">{claim(run, 'sc-const')['final_ratio']:.3g}<" in (tmp_path / "report.html").read_text()
+    loose = float(f"{1 / claim(run, 'sc-const')['final_ratio']:.2g}")
+    assert f">{loose:,g} times too high<" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("settings", [{"hold": 1}, {"hold": -0.1}, {"hold": 0.8, "warmup": 20}])

@@ -108,7 +108,7 @@ def test_the_full_batch_is_gradient_descent():
 
 
 def scalars(folder):
-    events = EventAccumulator(str(folder / "tensorboard"), size_guidance={"scalars": 0}).Reload()
+    events = EventAccumulator(str(next((folder / "tensorboard").iterdir())), size_guidance={"scalars": 0}).Reload()
     return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 

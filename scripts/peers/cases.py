@@ -238,6 +238,20 @@ def others() -> Iterator[Row]:
         yield compared("logistic, exact at every step, logged", "Lightning script", logged, 32_000, script, 300)
 
 
+def search() -> Iterator[Row]:
+    """The search for the best step, beside the time that Optuna's default sampler needs to get as close."""
+    from peers.searches import rows
+
+    return rows(
+        {
+            "logistic": linear("logistic"),
+            "ridge": linear("ridge"),
+            "a9a": linear("a9a"),
+            "MLP": network("mlp", "digits"),
+        }
+    )
+
+
 def commands() -> Iterator[Row]:
     """Whole processes."""
     scripts = Path(__file__).resolve().parents[1]
@@ -250,7 +264,7 @@ def commands() -> Iterator[Row]:
     baseline = seconds("-c", "import lightning")
     yield {"command": 'python -c "import lightning"', "seconds": baseline, "× the import": 1.0}
     quick = ["train.py --help", "train.py bacth=8", "train.py", "train.py report=false"]
-    longer = [f"train.py problem={name}" for name in ("mlp", "cnn")]
+    longer = [f"train.py problem={name}" for name in ("mlp", "cnn")] + ["tune.py", "tune.py target=0.01"]
     for line in [*quick, *longer, "reproduce.py experiment=batch_variance problem=logistic"]:
         script, *arguments = line.split()
         taken = seconds(scripts / script, *arguments, rounds=2 if line in quick else 0)

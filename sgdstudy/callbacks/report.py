@@ -68,7 +68,7 @@ class Report(Callback):
         with disk.claim(self.folder):
             files.save(Run(run.steps, run.seeds, replace(run.info, status=INTERRUPTED)), self.folder)
             if ended:
-                board = TensorBoard(self.folder / files.TENSORBOARD)
+                board = TensorBoard(self.folder / files.TENSORBOARD, run.info.config.problem["name"])
                 self.probe.recorder.write([board], 0)
                 views.publish(run, [], np.empty(0), board, report=True)
         self.saved = time.perf_counter()

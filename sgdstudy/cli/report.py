@@ -3,25 +3,28 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sgdstudy.cli.launch import write_utf8
 from sgdstudy.errors import InputError
 
-if TYPE_CHECKING:
-    from sgdstudy.runs.run import Run
-    from sgdstudy.runs.sweep import Sweep
 
-
-def write_report(result: "Run | Sweep") -> None:
-    from sgdstudy.report import pages
+def write_report(result: Any) -> None:
+    from sgdstudy.report import pages, sweep_page
+    from sgdstudy.report.tuning import write_tuning_report
+    from sgdstudy.runs.experiments import Experiments
     from sgdstudy.runs.ownership import RUNS_TABLE, SWEEP, require_free, write_views
     from sgdstudy.runs.sweep import Sweep
+    from sgdstudy.runs.tuning import Tuning
 
-    if isinstance(result, Sweep):
-        require_free(result.folder, SWEEP, pages.SWEEP_VIEWS)
+    if isinstance(result, Experiments):
+        raise InputError(f"{result.folder} holds experiments, which keep no runs. Run reproduce.py again instead.")
+    if isinstance(result, Tuning):
+        write_tuning_report(result)
+    elif isinstance(result, Sweep):
+        require_free(result.folder, SWEEP, sweep_page.SWEEP_VIEWS)
         write_views(result.folder, {RUNS_TABLE: result.spreadsheet()})
-        pages.write_sweep_report(result)
+        sweep_page.write_sweep_report(result)
     elif result.steps.empty:
         raise InputError(f"The run in {result.folder} has saved no step yet. Wait for it, or resume it.")
     else:
@@ -34,7 +37,7 @@ def main() -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a run or of a sweep")
     folder = parser.parse_args().folder
 
-    from sgdstudy.runs.sweep import load
+    from sgdstudy.runs.loading import load
 
     try:
         write_report(load(folder))

@@ -82,7 +82,9 @@ def dispatch(arguments: list[str]) -> int:
         jobs[name] = own, problem_configs(trainer, select(own, "experiment.problems"), asked), typed
 
     from sgdstudy.cli.terminal import console, print_links, print_rows
-    from sgdstudy.experiments.results import require_room, write_results
+    from sgdstudy.experiments.results import in_order, require_room, write_results
+    from sgdstudy.report.names import labelled, without_ids
+    from sgdstudy.report.numbers import in_one_style
     from sgdstudy.runs.folder import TENSORBOARD
 
     folder = Path(str(select(config, "hydra.run.dir")))
@@ -90,12 +92,20 @@ def dispatch(arguments: list[str]) -> int:
     made = make_folder(folder)
     results: dict[str, Result] = {}
     try:
-        for name, job in jobs.items():
+        for name in in_order(jobs):
             with console.status(f"{name} ({len(results) + 1} of {len(jobs)})"):
-                results[name] = result = perform(*job)
+                results[name] = result = perform(*jobs[name])
             console.print(f"{name}: {result.outcome.verdict.replace('_', ' ')} ({result.seconds:.0f} s)", style="bold")
             shown = [each for each in result.outcome.findings if chosen or each.verdict != "consistent"]
-            print_rows([(f"  {each.verdict.replace('_', ' ')}", f"{each.name}. {each.reason}") for each in shown])
+            print_rows(
+                [
+                    (
+                        f"  {each.verdict.replace('_', ' ')}",
+                        in_one_style(without_ids(f"{labelled(each.name)}. {each.reason}")),
+                    )
+                    for each in shown
+                ]
+            )
     finally:  # What is done is kept, whatever stops the rest.
         if results:
             write_results(

@@ -19,6 +19,7 @@ from sgdstudy.cli.launchers import STOPPED, Died, Launcher, choose_launcher
 from sgdstudy.cli.sweep_grid import Grid, make_grid
 from sgdstudy.errors import InputError
 from sgdstudy.signals import stop
+from sgdstudy.verdicts import tally
 
 if TYPE_CHECKING:
     from sgdstudy.runs.run import Run
@@ -32,9 +33,8 @@ def line(name: str, width: int, outcome: "Run | str") -> str:
         return f"{name:{width}}  crashed   {outcome}"
     if outcome.status != "finished":
         return f"{name:{width}}  {outcome.status} at step {len(outcome.steps) - 1:,}"
-    results = dict(wording.results(outcome))
-    gap = f"suboptimality {results.get('suboptimality', 'not measured'):22}"
-    return f"{name:{width}}  finished  {gap}  {results.get('Theory', '')}".rstrip()
+    gap = f"gap {wording.final_value(outcome, 'suboptimality') or 'not measured':22}"
+    return f"{name:{width}}  finished  {gap}  {tally(outcome.info.claims)}".rstrip()
 
 
 def record_failure(folder: Path, text: str) -> None:
@@ -88,6 +88,7 @@ def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -
     from sgdstudy.cli.report import write_report
     from sgdstudy.cli.terminal import print_links
     from sgdstudy.metrics import FINALS
+    from sgdstudy.report.sweep_page import ranked_pools, sweep_lead
     from sgdstudy.runs.sweep import load_sweep
 
     for name, error in errors.items():
@@ -105,6 +106,8 @@ def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -
         if name in failures or name in ended:
             print(line(name, width, failures.get(name) or sweep.runs[name].only(*FINALS)))
     write_report(sweep)
+    lead = sweep_lead(sweep, ranked_pools(sweep))
+    print(f"\n{lead.verdict}. {lead.sentence}")
     print_links(folder, folder)
     if failed:
         print(f"\n{len(failed)} of {len(errors)} runs crashed: {' '.join(failed)}", file=sys.stderr)
@@ -113,7 +116,8 @@ def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -
 
 def require_room(folder: Path, names: list[str], reports: bool) -> None:
     """Check the sweep's folder and every run's, before the first run starts."""
-    from sgdstudy.report.pages import RUN_VIEWS, SWEEP_VIEWS
+    from sgdstudy.report.pages import RUN_VIEWS
+    from sgdstudy.report.sweep_page import SWEEP_VIEWS
     from sgdstudy.runs.ownership import ERROR, RUN, SWEEP, require_free, require_ours
 
     require_free(folder, SWEEP, SWEEP_VIEWS)

@@ -9,6 +9,7 @@ import numpy as np
 from sgdstudy.problems import Linear, Problem
 from sgdstudy.report.charts import Chart
 from sgdstudy.report.layout import Finding
+from sgdstudy.report.lead import Tile
 from sgdstudy.runs.run import Run
 from sgdstudy.theory.prediction import MAX_PARAMETERS
 from sgdstudy.theory.statistics import Slope
@@ -50,6 +51,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     numbers: dict[str, Any] = field(default_factory=dict)
+    tiles: list[Tile] = field(default_factory=list)  # The results that its page opens with.
 
     @property
     def verdict(self) -> str:

@@ -44,7 +44,7 @@ def run(lab: Lab, powers: list[float], steps: int, looped_steps: int, seeds: int
             "steps T",
             "Σ η‖∇F‖² / Σ η",
         )
-        means.caption = "Dashed lines are each run's grad-bound, with L and G as measured."
+        means.caption = "Dashed lines are each run's bound, with L and G as measured."
         sums = Chart(
             slug("nonconvex_sum", label),
             f"The sum that Robbins-Monro steps keep finite: {label}",

@@ -8,29 +8,17 @@ from sgdstudy.report.charts import AXES, Chart
 from sgdstudy.report.figures import measured
 from sgdstudy.runs.run import Run
 from sgdstudy.schedules import Constant
-from sgdstudy.training.study import Study
+from sgdstudy.tuning.bench import Bench
+from sgdstudy.tuning.budget import best_step
 
 
-def tuned(lab: Lab, problem: Problem, name: str, grid: list[float], samples: int, **settings: int) -> tuple[Run, bool]:
-    """The run that ends lowest among multiples of the automatic step, and whether it lies on the grid's edge."""
-    study = Study(problem, optimizer=name, batch=settings["batch"], steps=max(1, samples // settings["batch"]))
-    steps = max(
-        1,
-        int(np.searchsorted(study.optimizer.samples(study.plan.batch, problem.n).cumsum(), samples, "right")),
-    )
-    runs = [lab.train(problem, Constant(k * study.schedule.lr), optimizer=name, steps=steps, **settings) for k in grid]
-
-    def score(run: Run) -> tuple[float, float]:
-        """Runs that reach rounding are ranked by how soon."""
-        gaps = run.steps["suboptimality"].dropna().clip(lower=run.smallest_gap)
-        return (
-            (gaps.tail(max(1, len(gaps) // 20)).mean(), np.log(gaps).mean())
-            if run.status == "finished"
-            else (np.inf, 0)
-        )
-
-    best = min(range(len(runs)), key=lambda i: score(runs[i]))
-    return runs[best], best in (0, len(runs) - 1)
+def tuned(lab: Lab, problem: Problem, name: str, samples: int, batch: int, seeds: int) -> Run:
+    """At the best constant step. Where many steps reach rounding, at the one that is best for a shorter run."""
+    bench = Bench(problem, lab.settings | {"optimizer": name, "seeds": seeds})
+    steps = searched = bench.steps_for(samples, batch)
+    while (best := best_step(bench, Constant(), batch, searched)).score < 10 * best.study.smallest_gap and searched > 1:
+        searched //= 2
+    return lab.train(problem, best.study.schedule, optimizer=name, steps=steps, batch=batch, seeds=seeds)
 
 
 def judge_svrg(outcome: Outcome, label: str, svrg: Run, sgd: Run) -> None:
@@ -55,20 +43,13 @@ def judge_svrg(outcome: Outcome, label: str, svrg: Run, sgd: Run) -> None:
         outcome.numbers[label]["svrg"]["decades_per_pass"] = rate
 
 
-def run(lab: Lab, optimizers: list[str], grid: list[float], passes: int, batch: int, seeds: int) -> Outcome:
-    """Each method has its best constant step from a small grid. SVRG's full passes count as samples."""
+def run(lab: Lab, optimizers: list[str], passes: int, batch: int, seeds: int) -> Outcome:
+    """Each method has its best constant step. SVRG's full passes count as samples."""
     outcome = Outcome()
     for label, problem in lab.problems.items():
-        best = {
-            name: tuned(lab, problem, name, grid, passes * problem.n, batch=batch, seeds=seeds) for name in optimizers
-        }
+        best = {name: tuned(lab, problem, name, passes * problem.n, batch, seeds) for name in optimizers}
         outcome.numbers[label] = {
-            name: {
-                "lr": run.steps.lr[0],
-                "final": run.final("suboptimality")[0],
-                "on_grid_edge": edge,
-            }
-            for name, (run, edge) in best.items()
+            name: {"lr": run.steps.lr[0], "final": run.final("suboptimality")[0]} for name, run in best.items()
         }
         for metric, y in (("suboptimality", "F − F*"), ("batch_variance", "‖direction − ∇F‖²")):
             chart = Chart(
@@ -78,11 +59,11 @@ def run(lab: Lab, optimizers: list[str], grid: list[float], passes: int, batch: 
                 y,
                 log_x=False,
             )
-            for colour, (name, (run, edge)) in enumerate(best.items()):
-                legend = f"{name}, lr = {run.steps.lr[0]:.2g}" + " (grid's edge)" * edge
+            for colour, (name, run) in enumerate(best.items()):
+                legend = f"{name}, step {run.steps.lr[0]:.2g}"
                 chart.lines.append(measured(run, metric, legend, colour, "samples"))
                 chart.lines[-1].y = chart.lines[-1].y.where(chart.lines[-1].y > 1e-20)
             outcome.charts.append(chart)
         if {"svrg", "sgd"} <= best.keys():
-            judge_svrg(outcome, label, best["svrg"][0], best["sgd"][0])
+            judge_svrg(outcome, label, best["svrg"], best["sgd"])
     return outcome

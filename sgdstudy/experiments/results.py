@@ -1,17 +1,21 @@
 """Write experiments' outcomes as results.json, report.html and TensorBoard images."""
 
 import json
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from sgdstudy.errors import InputError
 from sgdstudy.experiments.lab import Outcome
-from sgdstudy.report.layout import Finding, Section, write_page
+from sgdstudy.report.layout import Cell, Page, Section, write_page
+from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
+from sgdstudy.report.names import labelled, without_ids
+from sgdstudy.report.numbers import in_one_style
 from sgdstudy.runs.disk import as_json
 from sgdstudy.runs.folder import TENSORBOARD
 from sgdstudy.runs.ownership import EXPERIMENTS, FIGURES, RESULTS, require_free
 from sgdstudy.runs.tensorboard import TensorBoard
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, overall
 
 
 class Result(NamedTuple):
@@ -22,11 +26,70 @@ class Result(NamedTuple):
     seconds: float
 
 
+# The order of a lecture, and each experiment's title.
+TITLES = {
+    "nonconvex": "Nonconvex: the gradient gets small",
+    "saddle": "Nonconvex: noise escapes a saddle",
+    "noise_floor": "Strongly convex: a constant step has a floor",
+    "divergence": "Strongly convex: the critical step",
+    "strongly_convex": "Strongly convex: the rate 1/τ",
+    "staged": "Strongly convex: steps in stages",
+    "schedules": "Strongly convex: the predicted curve",
+    "convex": "Convex: the rate 1/√τ",
+    "batch_variance": "Batches: the variance falls as 1/b",
+    "batch_rate": "Batches: where the gains stop",
+    "shuffling": "Batches: shuffling",
+    "remedies": "Beyond SGD: momentum, Adam and SVRG",
+}
+LEADS = {
+    CONSISTENT: (GOOD, "The measurements agree with the theory"),
+    INCONCLUSIVE: (DOUBT, "Some checks are inconclusive"),
+    VIOLATED: (BAD, "The theory is contradicted"),
+    NOT_APPLICABLE: (PLAIN, "It does not apply to this problem"),
+}
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: [*TITLES, name].index(name))
+
+
 def tally(outcome: Outcome) -> str:
     """The first finding that sets the verdict, or a count if all agree."""
-    if doubts := [each for each in outcome.findings if each.verdict == outcome.verdict != "consistent"]:
-        return f"{doubts[0].name}. {doubts[0].reason}"
+    if doubts := [each for each in outcome.findings if each.verdict == outcome.verdict != CONSISTENT]:
+        return in_one_style(without_ids(f"{labelled(doubts[0].name)}. {doubts[0].reason}"))
     return f"All {len(outcome.findings)} checks agree."
+
+
+def sections_of(name: str, result: Result, alone: bool) -> list[Section]:
+    """The figures come first."""
+    outcome, text = result.outcome, f"{result.summary} {result.method}"
+    checks = Section("The checks", findings=outcome.findings, command=result.command, minor=not alone, folded=not alone)
+    if not alone:
+        return [Section(TITLES.get(name, name), text, outcome.charts, name=name), checks]
+    first = Section(charts=outcome.charts[:2], name=name)
+    more = Section("How it was measured", text, outcome.charts[2:])
+    return [first, more, checks]
+
+
+def page_of(results: dict[str, Result], command: str) -> Page:
+    tone, verdict = LEADS[overall([result.outcome.verdict for result in results.values()])]
+    sections = [section for name, result in results.items() for section in sections_of(name, result, len(results) == 1)]
+    if len(results) == 1:
+        ((name, result),) = results.items()
+        lead = Lead(tone, verdict, f"{result.summary} {tally(result.outcome)}", result.outcome.tiles)
+        return Page(TITLES.get(name, name), lead, sections)
+    rows = [
+        [
+            Cell(TITLES.get(name, name), name),
+            Cell(outcome.verdict.replace("_", " "), tone=LEADS[outcome.verdict][0]),
+            summary,
+        ]
+        for name, (outcome, summary, *_) in results.items()
+    ]
+    lead = Lead(tone, verdict, f"{len(results)} experiments, in the order of a lecture.")
+    return Page(
+        "SGD beside its theory", lead, [Section(table=[["Experiment", "Verdict", "Claim"], *rows]), *sections], command
+    )
 
 
 def require_room(folder: Path, names: list[str]) -> None:
@@ -38,22 +101,14 @@ def require_room(folder: Path, names: list[str]) -> None:
 
 
 def write_results(folder: Path, results: dict[str, Result], command: str) -> None:
-    records, sections, verdicts = {}, [], []
-    for name, (outcome, summary, method, own_command, seconds) in results.items():
+    records = {}
+    for name, (outcome, *_, seconds) in results.items():
         checks = [
             {key: getattr(each, key) for key in ("name", "verdict", "reason", "ratio", "final_ratio")}
             for each in outcome.findings
         ]
         records[name] = {"verdict": outcome.verdict, **outcome.numbers, "checks": checks, "seconds": seconds}
-        findings = [replace(each, link=name) for each in outcome.findings]
-        sections.append(Section(name, f"{summary} {method}", outcome.charts, findings, command=own_command, name=name))
-        verdicts += (
-            findings
-            if len(results) == 1
-            else [Finding(name, outcome.verdict, f"{summary} {tally(outcome)}", link=name)]
-        )
-    title = "SGD beside its theory"
-    images = write_page(folder, title, sections, {RESULTS: as_json(records)}, findings=verdicts, command=command)
-    board = TensorBoard(folder / TENSORBOARD)
+    images = write_page(folder, page_of(results, command), {RESULTS: as_json(records)})
+    board = TensorBoard(folder / TENSORBOARD, "experiments")
     for name, png in images.items():
         board.log_image(name, png)

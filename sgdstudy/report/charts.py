@@ -11,28 +11,33 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from sgdstudy.report.numbers import in_one_style, number, power_of_ten
 
 # Okabe and Ito's palette, without its pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
 DASHES = ((5, 2), (2, 1.5), (7, 2, 1.5, 2), (1, 1.5))
 STYLE: Any = {
-    "font.size": 9,
+    "font.size": 10.5,
     "pdf.fonttype": 42,
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+MARKERS = "os^Dv<>p"
+# In inches. The legend lies under the axes and makes the figure as tall as it needs, so no label is cut off.
+WIDTH, LEFT, RIGHT, TOP, PLOT, UNDER = 5.4, 0.9, 0.15, 0.12, 2.55, 0.55
+TITLE_LINE, LEGEND_LINE, LEGEND_ROW = 0.2, 0.175, 0.04
 STEP = "step τ"
 AXES = {"step": ("steps", STEP), "samples": ("samples", "samples (per-sample gradients)")}
 MOST_POINTS = 500
-MOST_LEGEND_ROWS = 12
 
 
 @dataclass
 class Line:
-    """`kind` is measured (solid, in a band of ± 2 errors), points, path, theory (dashed) or guide (a slope).
+    """`kind` is measured (solid, in a band of ± 2 errors), points, joined (points on a line), path, theory (dashed),
+    or guide (dotted).
 
     `colour` is a place in the palette, or a colour. Lines with no label stay out of the legend.
     """
@@ -73,7 +78,7 @@ class InlineFigure(Figure):
 def guide(x: Any, y: Any, slope: float, label: str = "", below: float = 3.0) -> Line:
     """A reference slope, ending `below` times under the last point of (x, y)."""
     x = np.asarray(x, dtype=float)
-    label = label or f"slope {slope:.2g}".replace("-", "−")
+    label = label or f"theory's slope, {number(slope, 2)}"
     return Line(label, x, np.asarray(y)[-1] / below * (x / x[-1]) ** slope, kind="guide", colour=7)
 
 
@@ -86,10 +91,10 @@ def thinned(x: np.ndarray, log: bool) -> np.ndarray:
 
 
 def tick_label(value: float, _: Any, plain: bool) -> str:
-    if plain:
-        return f"{value:g}"
+    if plain or value <= 0:
+        return number(value, 6)
     lead, exponent = f"{value:.0e}".split("e")
-    return ("" if lead == "1" else f"{lead}×") + "10" + str(int(exponent)).translate(SUPERSCRIPTS)
+    return f"{lead}×{power_of_ten(int(exponent))}".removeprefix("1×")
 
 
 def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> None:
@@ -105,67 +110,83 @@ def add_line(axes: Axes, chart: Chart, line: Line, dash: tuple[float, ...]) -> N
     )
     low = np.maximum(y - reach, y / 10) if chart.log_y else y - reach
     style: dict[str, Any] = {"color": colour, "label": line.label}
-    if line.kind == "points" or len(x) == 1:
-        axes.plot(x, y, "o", markersize=4, zorder=3, **style)
+    if line.kind in ("points", "joined") or len(x) == 1:  # Hollow and of different shapes, so that none hides another.
+        marker = MARKERS[line.colour % len(MARKERS)] if isinstance(line.colour, int) else "o"
+        joined = "-" if line.kind == "joined" else ""
+        axes.plot(x, y, marker + joined, markersize=5.5, markerfacecolor="none", linewidth=1, zorder=3, **style)
         axes.vlines(x, low, y + reach, color=colour, linewidth=1)
     elif line.kind == "path":
         axes.plot(x, y, ".-", linewidth=0.8, markersize=2.5, **style)
     elif line.kind == "measured":
-        axes.plot(x, y, linewidth=1.4, **style)
+        axes.plot(x, y, linewidth=1.8, **style)
         axes.fill_between(x, low, y + reach, color=colour, alpha=0.2, linewidth=0)
     else:
         axes.plot(x, y, linewidth=1.2, dashes=dash if line.kind == "theory" else (1, 1.5), zorder=2.5, **style)
 
 
+def legend_labels(chart: Chart) -> tuple[list[str], int]:
+    """Wrapped to the figure's width, and the number of columns."""
+    labels = [in_one_style(line.label.replace("\n", " ")) for line in chart.lines if line.label]
+    longest = max(map(len, labels), default=0)
+    columns = 3 if longest <= 13 else 2 if longest <= 25 else 1
+    return [textwrap.fill(label, 52, max_lines=4) for label in labels], columns
+
+
+def set_ticks(axis: Any, log: bool) -> None:
+    low, high = axis.get_view_interval()
+    if log and high > 2 * low:
+        subs = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else tuple(map(float, range(1, 10)))
+        axis.set_major_locator(LogLocator(subs=subs, numticks=7))
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(
+        FuncFormatter(partial(tick_label, plain=not log or high < 2 * low or 1e-3 < low < high < 1e5))
+    )
+    axis.set_minor_locator(NullLocator())
+
+
 def draw(chart: Chart) -> Figure:
-    """Margins are fixed and minor ticks left out, which makes a figure several times quicker to draw."""
+    """Margins are worked out and minor ticks left out, which makes a figure several times quicker to draw."""
+    (labels, columns), title = legend_labels(chart), textwrap.fill(in_one_style(chart.title), 54, max_lines=3)
+    rows = -(-len(labels) // columns)
+    bottom = UNDER + 0.08 + rows * (LEGEND_LINE + LEGEND_ROW) + LEGEND_LINE * sum(label.count("\n") for label in labels)
+    height = bottom + PLOT + TOP + TITLE_LINE * (1 + title.count("\n"))
     with matplotlib.rc_context(STYLE):
-        figure = InlineFigure(figsize=(7.2, 3.5))
-        axes = figure.add_axes((0.115, 0.14, 0.6, 0.76))
+        figure = InlineFigure(figsize=(WIDTH, height))
+        axes = figure.add_axes((LEFT / WIDTH, bottom / height, 1 - (LEFT + RIGHT) / WIDTH, PLOT / height))
         axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
         if grid := chart.contours:
             heights = np.array(grid["F"], dtype=float)
             levels = np.unique(np.nanquantile(heights, np.linspace(0.08, 0.98, 12) ** 2))
             axes.contour(grid["x"], grid["y"], heights, levels, colors="#b5b5b5", linewidths=0.6, linestyles="solid")
         dashes: dict[str, int] = {}
+        shown, waiting = [], iter(labels)
         for line in chart.lines:
-            own = line.kind == "theory" and line.label
+            own, before = line.kind == "theory" and line.label, len(axes.lines)
             add_line(axes, chart, line, DASHES[dashes.setdefault(line.label, len(dashes)) % 3 if own else 0])
-        for axis, log, label in (
-            (axes.xaxis, chart.log_x, chart.x_label),
-            (axes.yaxis, chart.log_y, chart.y_label),
-        ):
-            axis.set_label_text(label)
-            if log and axes.lines:
-                low, high = axis.get_view_interval()
-                subs = (
-                    (1.0,)
-                    if high > 100 * low
-                    else (1.0, 2.0, 5.0)
-                    if high > 4 * low
-                    else tuple(map(float, range(1, 10)))
-                )
-                axis.set_major_locator(LogLocator(subs=subs, numticks=8) if high > 2 * low else AutoLocator())
-                axis.set_major_formatter(
-                    FuncFormatter(partial(tick_label, plain=high < 2 * low or 1e-3 < low < high < 1e4))
-                )
-                axis.set_minor_locator(NullLocator())
+            if line.label and (label := next(waiting)) and len(axes.lines) > before:
+                shown.append((axes.lines[-1], label))
+        for axis, log in ((axes.xaxis, chart.log_x), (axes.yaxis, chart.log_y)) if axes.lines else ():
+            set_ticks(axis, log)
+        axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
         axes.grid(color="#e4e4e4", linewidth=0.6)
-        axes.set_axisbelow(True)
-        axes.set_title(chart.title[:80], x=0, y=1.02, ha="left", fontsize=10)
-        named = [line for line in axes.lines if line.get_label() and not str(line.get_label()).startswith("_child")]
-        if named:
-            named = [named[i] for i in np.unique(np.linspace(0, len(named) - 1, MOST_LEGEND_ROWS).round().astype(int))]
-            labels = [
-                "\n".join(textwrap.fill(part, 28, max_lines=3) for part in str(line.get_label()).splitlines())
-                for line in named
-            ]
-            axes.legend(named, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8)
+        axes.set_title(title, x=(0.1 - LEFT) / (WIDTH - LEFT - RIGHT), y=1.02, ha="left", fontsize=11)
+        if max((len(tick.get_text()) for tick in axes.get_yticklabels()), default=0) > 6:
+            axes.set_position(((LEFT + 0.3) / WIDTH, bottom / height, 1 - (LEFT + 0.3 + RIGHT) / WIDTH, PLOT / height))
+            axes.title.set_x((-0.2 - LEFT) / (WIDTH - LEFT - 0.3 - RIGHT))
+        if shown:
+            place = {
+                "loc": "upper left",
+                "bbox_to_anchor": (0, (bottom - UNDER + 0.05) / height),
+                "bbox_transform": figure.transFigure,
+            }
+            spacing = {"labelspacing": 0.3, "columnspacing": 1.0, "handletextpad": 0.5}
+            axes.legend(*zip(*shown, strict=True), ncols=columns, frameon=False, fontsize=10, **place, **spacing)  # type: ignore[call-overload]
     return figure
 
 
 def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    options: dict[str, Any] = {"dpi": 160, "pil_kwargs": {"compress_level": 3}} if kind == "png" else {}
+    options: dict[str, Any] = {"dpi": 180, "pil_kwargs": {"compress_level": 3}} if kind == "png" else {}
     figure.savefig(buffer, format=kind, **options)
     return buffer.getvalue()

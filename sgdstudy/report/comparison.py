@@ -1,4 +1,6 @@
-"""The sections of a sweep's report."""
+"""The charts that compare a sweep's runs."""
+
+import re
 
 import numpy as np
 from matplotlib import colormaps
@@ -6,11 +8,11 @@ from matplotlib.colors import to_hex
 
 from sgdstudy.report.charts import AXES, COLOURS, Chart, Line, guide
 from sgdstudy.report.layout import Finding, Section
-from sgdstudy.report.pooling import Pool, grouped, pools, shown
-from sgdstudy.report.wording import with_error
+from sgdstudy.report.numbers import number, with_error
+from sgdstudy.report.pooling import Pool, grouped, pools
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.statistics import equality_margin, log_slope, standard_error
-from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, tally
+from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE
 
 GAP, LR = "suboptimality", "schedule.lr"
 MOST_PANELS, OPEN_PANELS = 24, 6
@@ -25,7 +27,7 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
     """The gap by steps, and by samples."""
 
     def line(index: int, each: Pool, x: np.ndarray) -> Line:
-        name = f"{each.values['schedule']}\n{each.formula}" if keys == ["schedule"] else each.label(keys)
+        name = f"{each.values['schedule']}: {each.formula}" if keys == ["schedule"] else each.label(keys)
         label = (name or "all seeds") + ("" if each.status == "finished" else f" ({each.status})")
         gap = each.gaps.mean(1)
         gap[gap > 1e4 * gap[0]] = np.nan  # A diverging curve would flatten all the others.
@@ -42,7 +44,7 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
             f"{name}_by_{axis}",
             f"{title}, by {axis}",
             label,
-            GAP,
+            "gap F − F*",
             [line(i, each, getattr(each, axis)) for i, each in enumerate(found)],
         )
         for axis, label in AXES.values()
@@ -50,12 +52,14 @@ def overlays(name: str, title: str, found: list[Pool], keys: list[str]) -> list[
 
 
 def curves(found: list[Pool], keys: list[str]) -> list[Section]:
-    """The key with the most values gets the colours, and the others get panels."""
-    coloured = sorted(keys, key=lambda key: -len({each.values[key] for each in found}))[: 1 if len(found) > 6 else None]
+    """The batch, or else the key with the most values, gets the colours. The others get panels."""
+    by_size = sorted(keys, key=lambda key: (key != "batch", -len({each.values[key] for each in found})))
+    coloured = by_size[: 1 if len(found) > 6 else None]
     panels = list(grouped(found, [key for key in keys if key not in coloured]).items())
     sections = []
     for i, (label, members) in enumerate(panels[:MOST_PANELS]):
-        charts = overlays(f"curves_{i + 1}", label or "Suboptimality", members, coloured)
+        words = re.sub(r"[^A-Za-z0-9.]+", "_", f" {label}")[:60] if i else ""
+        charts = overlays(f"curves_{i + 1}{words}", label or "Suboptimality", members, coloured)
         sections.append(
             Section(
                 f"Curves: {label}" if label else "Curves",
@@ -108,11 +112,9 @@ def variance_law(found: list[Pool], keys: list[str]) -> list[Section]:
     reason = chart.caption + (
         " Every point is within five standard errors of φ."
         if agree
-        else " Some point is off φ: see each run's batch-var."
+        else " Some point is off φ: see each run's own report."
     )
-    finding = Finding(
-        "1/b law", CONSISTENT if agree else INCONCLUSIVE, reason, "E‖g − ∇F‖² / V = φ", link="batch-variance"
-    )
+    finding = Finding("1/b law", CONSISTENT if agree else INCONCLUSIVE, reason, "E‖g − ∇F‖² / V = φ")
     return [Section("The variance of a batch", charts=[chart], findings=[finding], name="batch-variance")]
 
 
@@ -130,7 +132,7 @@ def floors(found: list[Pool], keys: list[str]) -> list[Section]:
                 name="floors",
             )
         ]
-    chart = Chart("floor_per_lr", "Noise floor over step size", "batch size b", "floor / lr")
+    chart = Chart("floor_per_lr", "Noise floor over step size", "batch size b", "floor ÷ η")
     for i, (label, members) in enumerate(groups.items()):
         chart.lines.append(
             points(label or "measured", members, [each.floor_per_lr for each in members], colour(i, len(groups)))
@@ -149,7 +151,9 @@ def edge_note(members: list[Pool], at: int) -> str:
         return ""
     share, lr = members[at].noise_share, [each.config[LR] for each in members]
     if at and share > 0.5:
-        return f"On the grid's edge, but already noisy: try steps between {lr[at - 1]:.4g} and {lr[at]:.4g}."
+        return (
+            f"On the grid's edge, but already noisy: try steps between {number(lr[at - 1], 4)} and {number(lr[at], 4)}."
+        )
     direction = "larger steps" if at and share < 0.05 else "smaller steps" if not at and share > 0.8 else None
     return f"On the grid's edge: add {direction or 'steps on both sides of it'}."
 
@@ -157,7 +161,7 @@ def edge_note(members: list[Pool], at: int) -> str:
 def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
     others = [key for key in keys if key != LR]
     groups = grouped([each for each in found if each.status != "interrupted"], others)
-    chart = Chart("tuning", "Final suboptimality against the step size", LR, f"final {GAP}")
+    chart = Chart("tuning", "Final suboptimality against the step size", "first step size", "final gap")
     best, rows = [], []
     for i, (label, members) in enumerate(groups.items()):
         members.sort(key=lambda each: each.config[LR])
@@ -165,36 +169,25 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
             [each.config[LR] for each in members],
             np.transpose([each.final for each in members]),
         )
-        chart.lines.append(Line(label or "measured", lr, final, error, colour=colour(i, len(groups))))
+        chart.lines.append(Line(label or "measured", lr, final, error, "joined", colour(i, len(groups))))
         if np.isnan(final).all():
             rows.append((np.inf, [label, "", "", "Every step size diverged: try smaller ones."]))
             continue
         at = int(np.nanargmin(final))
         note = edge_note(members, at)
         best.append(members[at])
-        rows.append((final[at], [label or "all", f"{lr[at]:.4g}", with_error(final[at], error[at]), note]))
-    table = [["Setting", "Best lr", f"Final {GAP}", ""], *(row for _, row in sorted(rows))]
+        rows.append((final[at], [label or "all", number(lr[at], 4), with_error(final[at], error[at]), note]))
+    table = [["Setting", "Best step size", "Final gap", "Note"], *(row for _, row in sorted(rows))]
     charts = [chart, *overlays("tuned", "Each at its best step size", best, keys)] if best else []
     return [Section("Each schedule at its best step size", charts=charts, table=table, name="tuning")]
-
-
-def listing(sweep: Sweep) -> Section:
-    rows = [["Run", "Status", "lr", f"Final {GAP}", "Ended", "Claims"]]
-    for row in sweep.table.to_dict("records"):
-        info = sweep.runs[row["run"]].info if row["run"] in sweep.runs else None
-        lr = shown(float(f"{info.config.flat()[LR]:.4g}")) if info else ""
-        ending = info.facts["phase"].value.replace("_", " ") if info and info.facts else ""
-        gap = with_error(row.get(GAP, np.nan), row.get(f"{GAP}_sem", np.nan))
-        rows.append([row["run"], row["status"], lr, gap, ending, tally(info.claims) if info else ""])
-    return Section("The runs", table=rows, name="runs", folded=len(rows) > 41)
 
 
 def sweep_sections(sweep: Sweep) -> list[Section]:
     with np.errstate(all="ignore"):
         found = pools(sweep)
         keys, sections = list(found[0].values) if found else [], []
-        if LR in keys:
+        if LR in keys and all(isinstance(each.values[LR], float) for each in found):
             sections += tuning(found, keys)
         if "batch" in keys:
             sections += [*variance_law(found, keys), *floors(found, keys)]
-        return [*sections, *curves(found, keys), listing(sweep)]
+        return [*curves(found, keys), *sections]

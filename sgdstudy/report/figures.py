@@ -3,38 +3,26 @@
 import re
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from sgdstudy.metrics import METRICS
-from sgdstudy.report.charts import STEP, Chart, Line, draw, guide
-from sgdstudy.report.comparison import sweep_sections
-from sgdstudy.report.own_fit import own_charts
+from sgdstudy.report.charts import STEP, Chart, Line, guide
+from sgdstudy.report.names import name_of
 from sgdstudy.report.paths import paths_chart
+from sgdstudy.report.rates import long_run_slope, slope_caption
 from sgdstudy.runs.run import Run
-from sgdstudy.runs.summary import OWN_LOOP
-from sgdstudy.runs.sweep import Sweep
-from sgdstudy.theory import facts
-from sgdstudy.theory.bounds import BOUNDS
-from sgdstudy.theory.checks import check
-from sgdstudy.theory.claims import Claim
-from sgdstudy.theory.evidence import Evidence
-from sgdstudy.theory.statistics import log_slope
+from sgdstudy.theory import bounds
+from sgdstudy.theory.claims import Claim, Comparison, tightest_bound
 
-
-def file_name(label: str) -> str:
-    return re.sub(r"[^a-z]+", "_", label.lower()).strip("_") or "bound"
-
-
-RUN_CHARTS = sorted(
-    {
-        *METRICS,
-        "gap_parts",
-        "noise_floor",
-        "paths",
-        "variance_shares",
-        *(file_name(bound.quantity.label) for bound in BOUNDS),
-    }
-)
+# The quantities of bounds that the tables do not hold: each one's file name and title.
+SUMS = {
+    bounds.MEAN_GRADIENT.label: ("mean_gradient", "Mean squared gradient norm"),
+    bounds.MEAN_GAP.label: ("mean_gap", "Mean gap so far"),
+    bounds.WEIGHTED_GAP.label: ("step_weighted_mean_gap", "Step-weighted mean gap"),
+    bounds.LATER_GAP.label: ("mean_gap_after_the_first_step", "Mean gap after the first step"),
+    bounds.DESCENT_SUM.label: ("summed_descent", "Summed descent"),
+}
+OWN_CHARTS = ("gap_parts", "noise_floor", "paths", "variance_shares", "*_bounds")
+RUN_CHARTS = sorted({*METRICS, *OWN_CHARTS, *(name for name, _ in SUMS.values())})
 
 
 def measured(run: Run, metric: str, label: str = "measured", colour: int | str = 0, x: str = "step") -> Line:
@@ -54,27 +42,15 @@ def expected(run: Run, metric: str, label: str | None = None, colour: int | str 
     return [Line(label, run.steps["step"], values.where(values > run.smallest(metric)), kind="theory", colour=colour)]
 
 
-def reference_slope(run: Run) -> float | None:
-    """On a strongly convex problem the last iterate follows its moving floor, which is proportional to η."""
-    e = Evidence(run)
-    halved = e.in_stages and e.eta[-1] < e.eta[0]
-    power = 1.0 if e.gamma or halved else e.power
-    return -power if power and e.mu and not e.deterministic else None
-
-
-def with_slope(chart: Chart, run: Run, steps: np.ndarray, values: np.ndarray, slope: float | None) -> Chart:
-    late = (steps >= steps[-1] / 30) & (values > run.smallest(chart.name))
-    if slope and late.sum() > 1 and run.status != "diverged":
+def sequence_chart(run: Run, metric: str, y_label: str) -> Chart:
+    """The slope that the theory has in the long run is dotted. The fitted one is only in the caption."""
+    lines = [measured(run, metric), *expected(run, metric)]
+    chart = Chart(metric, METRICS[metric].title, STEP, y_label, lines, slope_caption(run, metric))
+    steps, values = run.snapshots, run.per_seed(metric).mean(1)
+    late = (steps >= steps[-1] / 30) & (values > run.smallest(metric))
+    if late.sum() > 1 and run.status != "diverged" and (slope := long_run_slope(run, metric)):
         chart.lines.append(guide(steps[late], values[late], slope))
     return chart
-
-
-def sequence_chart(run: Run, metric: str, y_label: str) -> Chart:
-    chart = Chart(metric, METRICS[metric].title, STEP, y_label, [measured(run, metric), *expected(run, metric)])
-    if run.status == "finished" and (fit := facts.slope(run, metric)):
-        chart.caption = f"{fit.text()} over the last decade of steps."
-    slope = -1.0 if metric.startswith("averaged") and run.info.constants.mu else reference_slope(run)
-    return with_slope(chart, run, run.snapshots, run.per_seed(metric).mean(1), slope)
 
 
 def parts_chart(run: Run) -> list[Chart]:
@@ -91,7 +67,7 @@ def parts_chart(run: Run) -> list[Chart]:
         "The part left from the start is the gap at the mean of θ, and falls faster with larger steps. "
         "The rest comes from θ's scatter, and falls with smaller steps or larger batches."
     )
-    return [Chart("gap_parts", "The gap's two parts", STEP, "F − F*", lines, caption)]
+    return [Chart("gap_parts", "The gap's two parts", STEP, "gap F − F*", lines, caption)]
 
 
 def floor_chart(run: Run) -> list[Chart]:
@@ -106,19 +82,41 @@ def floor_chart(run: Run) -> list[Chart]:
         return []
     late = Run(run.steps.iloc[near[0] :], run.seeds, run.info)
     predicted = floor.where(floor > steps["suboptimality"].min() / 10)[near[0] :]
-    lines = [measured(late, "suboptimality"), Line("ηφV(θ*)/4", predicted.index, predicted, kind="theory", colour=6)]
-    return [Chart("noise_floor", "Suboptimality beside its noise floor", STEP, "F − F*", lines)]
+    lines = [
+        measured(late, "suboptimality"),
+        Line("floor ηφV(θ*)/4", predicted.index, predicted, kind="theory", colour=6),
+    ]
+    return [Chart("noise_floor", "Suboptimality beside its noise floor", STEP, "gap F − F*", lines)]
 
 
-def chart_name(claim: Claim) -> str | None:
-    """The chart that shows a claim."""
-    if (c := claim.comparison) is None or c.theory_label == "right side":
-        return None
-    return c.metric or file_name(c.label)
+def bounds_chart_name(c: Comparison) -> str:
+    """The chart that shows a bound, and for any other comparison nothing."""
+    if c.theory_label != "bound":
+        return ""
+    own = re.sub(r"[^a-z]+", "_", c.label.lower()).strip("_") or "own"
+    return SUMS[c.label][0] if c.label in SUMS else f"{c.metric or own}_bounds"
+
+
+def bound_charts(run: Run, claims: list[Claim]) -> dict[str, Chart]:
+    found: dict[str, Chart] = {}
+    for claim in claims:
+        if (c := claim.comparison) is None or not (name := bounds_chart_name(c)):
+            continue
+        title = METRICS[c.metric].title if c.metric else SUMS.get(c.label, ("", c.label))[1]
+        first = Line("measured", c.steps, np.where(c.mean > run.smallest(c.units or ""), c.mean, np.nan), c.error)
+        chart = found.setdefault(name, Chart(name, f"{title}, beside its bounds", STEP, c.label, [first]))
+        shown = np.where(c.theory > run.smallest(c.units or ""), c.theory, np.nan)
+        if not any(np.allclose(shown, line.y, equal_nan=True, atol=0) for line in chart.lines[1:]):  # A special case.
+            chart.lines.append(
+                Line(
+                    f"bound: {name_of(claim.id)}", c.steps, shown, kind="theory", colour=1 + (len(chart.lines) - 1) % 5
+                )
+            )
+    return found
 
 
 def charts(run: Run, claims: list[Claim]) -> list[Chart]:
-    gap = "F − F*" if run.info.problem.convex else "F − f_star"
+    gap = "gap F − F*"
     second_moment = run.steps["grad_norm_sq"] + run.steps["batch_variance_theory"]
     found = [
         sequence_chart(run, "suboptimality", gap),
@@ -141,41 +139,16 @@ def charts(run: Run, claims: list[Claim]) -> list[Chart]:
             measured(run, "noise_scale", "V/‖∇F‖²"), measured(run, "batch", "batch size", 1),
         ]),
         Chart("heldout_loss", "Training and held-out loss", STEP, "loss", [
-            measured(run, "heldout_loss", "held-out, without the penalty", 1), measured(run, "loss", "training"),
+            measured(run, "heldout_loss", "held-out, no penalty", 1), measured(run, "loss", "training"),
         ]),
         Chart("heldout_accuracy", "Held-out accuracy", STEP, "accuracy", [
             measured(run, "heldout_accuracy"),
         ], log_y=False),
     ]  # fmt: skip
     by_name = {chart.name: chart for chart in found if np.isfinite(chart.lines[0].y.iloc[1:]).any()}
-    for claim in claims:
-        if (c := claim.comparison) is None or c.theory_label != "bound" or not (name := chart_name(claim)):
-            continue
-        if name not in by_name:
-            by_name[name] = Chart(
-                name,
-                c.label[0].upper() + c.label[1:],
-                "steps T",
-                c.label,
-                [Line("measured", c.steps, c.mean, c.error)],
-            )
-            late = np.flatnonzero(c.steps >= c.steps[-1] / 10)
-            if len(late) > 1 and (c.theory[late] > 0).all() and (c.mean[late] > 0).all():
-                slope = round(2 * float(log_slope(c.steps[late], c.mean[late]))) / 2
-                with_slope(by_name[name], run, c.steps, c.mean, slope)
-        lines = by_name[name].lines
-        bounds = sum(line.label.startswith("bound") for line in lines)
-        shown = np.where(c.theory > run.smallest(c.units or ""), c.theory, np.nan)
-        lines.append(Line(f"bound {claim.id}", c.steps, shown, kind="theory", colour=1 + bounds % 5))
-    return [*by_name.values(), *paths_chart(run)]
-
-
-def plot(result: Run | Sweep) -> dict[str, Figure]:
-    """The figures of a run's or a sweep's report, by name. In a notebook each shows itself."""
-    if isinstance(result, Sweep):
-        found = [chart for section in sweep_sections(result) for chart in section.charts]
-    elif result.info.config.loop == OWN_LOOP:
-        found = own_charts(result)
-    else:
-        found = charts(result, check(result))
-    return {chart.name: draw(chart) for chart in found}
+    if "suboptimality" in by_name and np.isfinite(bound := tightest_bound(claims, len(run.snapshots) - 1)).any():
+        shown = np.where(bound > run.smallest_gap, bound, np.nan)
+        by_name["suboptimality"].lines.insert(
+            2, Line("tightest bound", run.snapshots[1:], shown, kind="theory", colour=1)
+        )
+    return [*by_name.values(), *paths_chart(run), *bound_charts(run, claims).values()]

@@ -3,23 +3,27 @@
 import base64
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sgdstudy.report.charts import Chart, draw, encode
+from sgdstudy.report.lead import Lead
+from sgdstudy.report.names import labelled, without_ids
+from sgdstudy.report.numbers import in_one_style, number
 from sgdstudy.runs.ownership import FIGURES, REPORT, write_views
 from sgdstudy.runs.summary import Verdict
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, UNCOUNTED
 
-SCRIPTED = re.compile(r"(?<=[^\s_])([_^])(?:\{([^}]*)\}|(max|crit|[0-9]+|[A-Za-zτ](?![A-Za-z])))")
+SCRIPTED = re.compile(r"(?<=[^\s_])([_^])(?:\{([^}]*)\}|(max|min|crit|[0-9]+|[A-Za-zτ](?![A-Za-z])))")
 
 
 @dataclass
 class Finding:
-    """A row of the verdict table. `link` names the chart or section that shows it."""
+    """A claim and its verdict. `name` starts with the claim's id, if it has one."""
 
     name: str
     verdict: str
@@ -27,27 +31,53 @@ class Finding:
     statement: str = ""
     assumes: list[str] = field(default_factory=list)
     ratio: float | None = None
-    link: str | None = None
     final_ratio: float | None = None
+    is_bound: bool = False
 
     @classmethod
     def of(cls, claim: Verdict) -> Self:
         uncounted = claim.id in UNCOUNTED and claim.verdict in (CONSISTENT, INCONCLUSIVE)
         reason = claim.reason + (f" Not counted: it is {UNCOUNTED[claim.id]}." if uncounted else "")
-        final = claim.numbers.get("final_ratio")
-        return cls(claim.id, claim.verdict, reason, claim.statement, claim.assumes, claim.ratio, final_ratio=final)
+        final, is_bound = claim.numbers.get("final_ratio"), "model_error" not in claim.numbers
+        return cls(claim.id, claim.verdict, reason, claim.statement, claim.assumes, claim.ratio, final, is_bound)
+
+    @property
+    def looseness(self) -> str:
+        if not self.is_bound or not self.final_ratio or not 0 < self.final_ratio <= 1:
+            return ""
+        return "tight" if self.final_ratio > 0.8 else f"{number(1 / self.final_ratio, 2)} times too high"
+
+
+class Cell(NamedTuple):
+    """`link` names a place on the same page."""
+
+    text: str
+    link: str = ""
+    tone: str = ""
 
 
 @dataclass
 class Section:
-    title: str
+    title: str = ""
     text: str = ""
     charts: list[Chart] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    table: list[list[str]] = field(default_factory=list)  # The first row is the header.
+    table: list[list[Any]] = field(default_factory=list)  # Of texts and `Cell`s. The first row is the header.
+    rows: list[tuple[str, str]] = field(default_factory=list)  # Terms, and what is said of each.
     command: str | None = None
     name: str = ""
     folded: bool = False
+    minor: bool = False  # It is part of the section before.
+
+
+@dataclass
+class Page:
+    """The lead and the first section fill the first screen."""
+
+    title: str
+    lead: Lead
+    sections: list[Section]
+    command: str | None = None
 
 
 def mathematics(text: str) -> Markup:
@@ -60,22 +90,25 @@ def mathematics(text: str) -> Markup:
     return Markup(SCRIPTED.sub(tag, str(escape(text))))
 
 
-def write_page(
-    folder: Path, title: str, sections: list[Section], attachments: dict[str, str] | None = None, **parts: Any
-) -> dict[str, bytes]:
-    """Write the page, a PDF of each figure and any `attachments`. Returns the figures as PNG, by name."""
-    images = {}
-    views: dict[str, bytes | str] = {**(attachments or {})}
-    for chart in (chart for section in sections for chart in section.charts):
-        figure = draw(chart)
-        images[chart.name] = encode(figure, "png")
-        views[f"{FIGURES}/{chart.name}.pdf"] = encode(figure, "pdf")
-    templates = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters |= {
+@cache
+def templates() -> Environment:
+    found = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
+    found.filters |= {
         "mathematics": mathematics,
-        "embedded": lambda name: base64.b64encode(images[name]).decode(),
+        "sentence": lambda text: mathematics(in_one_style(without_ids(text))),
+        "labelled": labelled,
+        "base64": lambda content: base64.b64encode(content).decode(),
     }
-    parts = {"findings": [], "rows": [], "alerts": [], "command": None} | parts
-    views[REPORT] = templates.get_template("page.html").render(title=title, sections=sections, **parts)
-    write_views(folder, views)
+    return found
+
+
+def write_page(folder: Path, page: Page, attachments: dict[str, str] | None = None) -> dict[str, bytes]:
+    """Write the page, a PDF of each figure and any `attachments`. Returns the figures as PNG, by name."""
+    images, pdfs = {}, {}
+    for chart in (chart for section in page.sections for chart in section.charts):
+        figure = draw(chart)
+        images[chart.name], pdfs[chart.name] = encode(figure, "png"), encode(figure, "pdf")
+    views: dict[str, bytes | str] = {f"{FIGURES}/{name}.pdf": pdf for name, pdf in pdfs.items()}
+    views[REPORT] = templates().get_template("page.html").render(page=page, images=images, pdfs=pdfs)
+    write_views(folder, {**(attachments or {}), **views})
     return images

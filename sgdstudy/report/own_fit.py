@@ -1,12 +1,16 @@
 """The charts and words for a user's own fit, which has one seed and no theory."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
 from sgdstudy.probe.parts import PREFIX
 from sgdstudy.report.charts import STEP, Chart, Line
-from sgdstudy.report.layout import Section
-from sgdstudy.report.wording import Rows, counted
+from sgdstudy.report.layout import Page, Section
+from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead, Tile
+from sgdstudy.report.numbers import counted, in_one_style, number
+from sgdstudy.report.wording import headline
 from sgdstudy.runs.run import Run
 
 MOST_PARTS = 8
@@ -47,38 +51,61 @@ def own_charts(run: Run) -> list[Chart]:
     return [each for each in charts if each.lines]
 
 
-def own_rows(run: Run) -> Rows:
-    info, config, steps = run.info, run.info.config, run.steps
-    rows = []
-    for name, title in (("loss", "Loss"), ("batch_loss", "Batch loss")):
+def own_lead(run: Run) -> Lead:
+    """With one seed and no F*, only the loss says how it ended: its mean over a tenth of the run, three times."""
+    steps, tiles = run.steps, []
+    losses = steps["batch_loss"].iloc[: max(1, len(steps) - 1)]
+    tenth, middle = max(1, len(losses) // 10), len(losses) // 2
+    start, half, end = (losses.iloc[at : at + tenth].mean(skipna=False) for at in (0, middle, len(losses) - tenth))
+    noise = 2 * np.nan_to_num(losses.iloc[-tenth:].std()) * math.sqrt(2 / tenth)
+    sentence = f"The batch loss went from {number(start)} in the first tenth of the run to {number(end)} in the last."
+    if losses.isna().all():
+        lead = Lead(PLAIN, run.status.title(), "The loss was not recorded: add Suboptimality().")
+    elif not math.isfinite(end):
+        lead = Lead(BAD, "Failed", "The loss is no longer finite.")
+    elif run.status == "interrupted":
+        lead = Lead(DOUBT, "Not finished", sentence)
+    elif not end < start - noise:
+        lead = Lead(BAD if end > start + noise else DOUBT, "The loss did not clearly fall", sentence)
+    elif half - end > max(noise, 0.02 * (start - end)):
+        lead = Lead(PLAIN, "Converging, but not there yet", sentence)
+    else:
+        lead = Lead(GOOD, "The loss has levelled off", sentence)
+    for name, title in (
+        ("loss", "Loss on the full data"),
+        ("grad_norm_sq", "Squared gradient norm"),
+    ):
         if len(values := steps[name].dropna()):
-            rows.append((title, f"from {values.iat[0]:.4g} to {values.iat[-1]:.4g}"))
+            tiles.append(Tile(title, f"{number(values.iat[0])} → {number(values.iat[-1])}"))
     for name, how in (("noise_scale", "on the full data"), ("smoothed_noise_scale", "as a mean over 100 steps")):
         if name in steps and len(values := steps[name].dropna()):
-            rows.append(
-                (
-                    "Noise scale",
-                    f"{values.iat[-1]:,.4g} at step {values.index[-1]:,}, {how}, beside a batch of {config.batch}",
-                )
-            )
+            note = f"at step {values.index[-1]:,}, {how}, beside a batch of {run.info.config.batch}"
+            tiles.append(Tile("Noise scale", number(values.iat[-1]), note))
             break
-    return [
-        *rows,
+    lead.tiles = [*tiles, Tile("Theory", "Not checked", "It speaks of means over many seeds, and this is one.")]
+    return lead
+
+
+def own_page(run: Run) -> Page:
+    info, config, charts = run.info, run.info.config, own_charts(run)
+    batches = f"batches of {config.batch} ({config.sampling})"
+    rows = [
         (
             "Method",
-            f"{config.rule}, {info.formula}, batches of {config.batch} ({config.sampling}), on {info.device}",
+            f"{config.rule}, {in_one_style(info.formula)}, {batches}, on {info.device}",
         ),
         ("Model", counted(info.problem.parameters, "trained parameter")),
         *(("Note", note) for note in info.notes),
     ]
-
-
-def own_sections(run: Run) -> list[Section]:
-    sections = {chart.name: Section(chart.title, charts=[chart], name=chart.name) for chart in own_charts(run)}
+    sections = [
+        Section(charts=charts[:2], name="answer"),
+        Section("The run", rows=rows),
+        Section("More curves", charts=charts[2:]),
+    ]
     if shares := run.info.variance_shares:
         ranked = sorted(shares.items(), key=lambda item: -item[1])
         table = [["Submodule", "Share over the run"], *([name, f"{share:.1%}"] for name, share in ranked)]
-        sections["variance_shares"].table = table
+        sections.append(Section("Where the variance comes from", table=table))
     measure = run.info.config.measure
     how = [
         ["Quantity", "Measured by"],
@@ -86,4 +113,4 @@ def own_sections(run: Run) -> list[Section]:
         ["Variance at each step", measure["variance"]],
         ["Full-data values", measure["full_data"]],
     ]
-    return [*sections.values(), Section("How each was measured", table=how, name="methods")]
+    return Page(headline(run), own_lead(run), [*sections, Section("How each was measured", table=how, name="methods")])

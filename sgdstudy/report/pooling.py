@@ -18,6 +18,8 @@ class Pool:
     """The runs that share every swept value but `seed`. The gap is held at their common snapshots."""
 
     values: dict[str, Any]
+    names: list[str]  # Of its runs' folders.
+    accuracies: np.ndarray  # Each seed's last, on the held-out rows.
     config: dict[str, Any]
     formula: str
     status: str
@@ -60,6 +62,8 @@ def pool(values: dict[str, Any], runs: list[Run]) -> Pool:
     independent = first.info.config.sampling != "shuffle" and first.info.config.rule != "svrg"
     return Pool(
         values,
+        [run.folder.name for run in runs if run.folder],
+        np.concatenate([run.per_seed("heldout_accuracy")[-1] for run in runs]),
         first.info.config.flat(),
         first.info.formula.partition(" at τ")[0],
         status,
@@ -80,7 +84,7 @@ def pools(sweep: Sweep) -> list[Pool]:
     for name, run in sweep.runs.items():
         config, typed = run.info.config.flat(), sweep.choices.get(name, {})
         members[tuple(as_number(typed.get(key, config.get(key))) for key in keys)].append(run)
-    needed = "suboptimality", "variance", "batch_variance", "lr", "batch"
+    needed = "suboptimality", "variance", "batch_variance", "lr", "batch", "heldout_accuracy"
     return [
         pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs])
         for values, runs in members.items()

@@ -15,17 +15,22 @@ from sgdstudy.errors import InputError
 from sgdstudy.runs.disk import LOCK, replace_in_order, writing
 from sgdstudy.runs.folder import CHECKPOINT, SUMMARY, TABLES, TENSORBOARD, read_table
 
-RUN, SWEEP, EXPERIMENTS = "a single run", "a sweep", "experiments"
+RUN, SWEEP, EXPERIMENTS, SEARCH = "a single run", "a sweep", "experiments", "a search"
 REPORT, FIGURES = "report.html", "figures"
 MANIFEST, RUNS_TABLE, ERROR, RESULTS = "sweep.json", "runs.csv", "error.txt", "results.json"
-RECEIPTS = ".sgdstudy-receipts"
+TUNING, RECEIPTS = "tune.json", ".sgdstudy-receipts"
 
-KEYS = {SUMMARY: {"format_version", "config", "versions"}, MANIFEST: {"format_version", "command", "runs"}}
-MARKS = {SUMMARY: RUN, MANIFEST: SWEEP, RUNS_TABLE: SWEEP, RESULTS: EXPERIMENTS}
+KEYS = {
+    SUMMARY: {"format_version", "config", "versions"},
+    MANIFEST: {"format_version", "command", "runs"},
+    TUNING: {"format_version", "best", "trials"},
+}
+MARKS = {SUMMARY: RUN, MANIFEST: SWEEP, RUNS_TABLE: SWEEP, RESULTS: EXPERIMENTS, TUNING: SEARCH}
 ALWAYS_WRITTEN = {
     RUN: (SUMMARY, *TABLES, CHECKPOINT),
     SWEEP: (MANIFEST, RUNS_TABLE, REPORT),
     EXPERIMENTS: (RESULTS, REPORT),
+    SEARCH: (TUNING, REPORT),
 }
 # How to know a view in a folder that has no receipts, as those of version 0.1.0 have none.
 SIGNATURES = {
@@ -44,7 +49,7 @@ def has_signature(folder: Path, name: str, content: bytes) -> bool:
         return is_ours(folder.parent, MANIFEST) and not (folder.parent / RECEIPTS).exists()
     if name in SIGNATURES:
         return SIGNATURES[name] in content
-    return is_ours(folder, REPORT) and f'href="{name}"'.encode() in (folder / REPORT).read_bytes()
+    return is_ours(folder, REPORT) and f'="{name}"'.encode() in (folder / REPORT).read_bytes()
 
 
 def is_ours(folder: Path, name: str) -> bool:
@@ -122,7 +127,7 @@ def write_views(folder: Path, views: Mapping[str, bytes | str]) -> None:
 
 def remove_unused(folder: Path) -> None:
     """Take back what a refused command began. A result stays, and so does any file that is not ours."""
-    if has_rows(folder):
+    if has_rows(folder) or (folder / TUNING).exists():
         return
     for name in [*our_views(folder), *(name for name in (*TABLES, SUMMARY, MANIFEST) if is_ours(folder, name))]:
         (folder / name).unlink()

@@ -1,6 +1,5 @@
 """A run: two tables and a summary. Everything else that the product shows is a view of these."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from sgdstudy.metrics import PER_SEED
+from sgdstudy.runs.shown import Shown
 from sgdstudy.runs.summary import DIVERGED, OWN_LOOP, Summary
 
 
 @dataclass
-class Run:
+class Run(Shown):
     """`steps` has a row for each step, and `seeds` one for each snapshot and replica."""
 
     steps: pd.DataFrame = field(repr=False)
@@ -54,15 +54,8 @@ class Run:
 
     @property
     def smallest_gap(self) -> float:
-        """Gaps below this are rounding, and stay out of fits and verdicts. It follows the scale of F.
-
-        A squared residual r² is off by about ulp(y)·r, and never gets far below ulp(y)².
-        """
-        constants, problem = self.info.constants, self.info.problem
-        ulp, least = float(np.finfo(self.info.config.dtype).eps), abs(constants.f_star)
-        start = max(abs(constants.initial_loss or 0.0), least)
-        size = start if problem.convex and not problem.quadratic else math.sqrt(start * least)
-        return max(constants.f_star_error or 0.0, 32 * ulp * size, (2048 * ulp) ** 2 * start)
+        problem = self.info.problem
+        return self.info.constants.smallest_gap(self.info.config.dtype, problem.convex, problem.quadratic)
 
     def smallest(self, metric: str) -> float:
         """`smallest_gap` in the units of `metric`."""

@@ -82,6 +82,10 @@ class Config:
     def meters_left_out(self) -> list[str]:
         return self.measure.get("without", [])
 
+    @property
+    def short_name(self) -> str:
+        return f"{self.problem['name']}-{self.schedule['name']}-b{self.batch}"
+
     def flat(self) -> dict[str, Any]:
         return flatten(plain(given(self, "trainer")))
 
@@ -161,12 +165,13 @@ class Summary:
     facts: dict[str, Fact] = field(default_factory=dict)
     prediction: str | None = None  # Whether the expected curves are exact or approximate.
     exact_curve_skipped: str | None = None
+    search: list[dict[str, Any]] | None = None  # The trials behind schedule.lr=best.
     variance_shares: dict[str, float] = field(default_factory=dict)  # Of a user's own fit, by submodule.
     landscape: dict[str, Any] | None = None  # With two parameters: `F` on the grid of `x` and `y`.
 
     def as_json(self) -> dict[str, Any]:
         constants = given(self.constants, "optimum", "critical_step", "exact_floor")
-        own = given(self, "prediction", "exact_curve_skipped", "variance_shares", "landscape") | {
+        own = given(self, "search", "prediction", "exact_curve_skipped", "variance_shares", "landscape") | {
             "config": given(self.config, "trainer"),
             "data": given(self.data),
             "problem": given(self.problem, "probes"),

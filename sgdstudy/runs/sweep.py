@@ -8,7 +8,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from sgdstudy.runs import folder as files
 from sgdstudy.runs.disk import write_json
 from sgdstudy.runs.ownership import ERROR, MANIFEST, write_views
 from sgdstudy.runs.run import Run
+from sgdstudy.runs.shown import Shown
 from sgdstudy.runs.summary import FORMAT_VERSION
 
 # What a spreadsheet would take for a formula, a number or a date.
@@ -54,7 +54,7 @@ class StoredRun(Run):
 
 
 @dataclass
-class Sweep:
+class Sweep(Shown):
     """Everything is keyed by the name of a run's folder, in the order of the command line."""
 
     folder: Path
@@ -151,11 +151,3 @@ def load_sweep(folder: Path) -> Sweep:
     table = pd.DataFrame({key: pd.Series(v, dtype="Int64" if key in whole else None) for key, v in columns.items()})
     sweep.table = table.dropna(axis="columns", how="all")
     return sweep
-
-
-def load(path: str | PathLike[str]) -> Run | Sweep:
-    """Read the folder of a run or of a sweep."""
-    folder = Path(path)
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the folder of a run or of a sweep.")
-    return files.load_run(folder) if (folder / files.SUMMARY).exists() else load_sweep(folder)

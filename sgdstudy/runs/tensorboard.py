@@ -3,6 +3,7 @@
 Lightning's own logger takes a call and an event for each number, which would cost far more than the run.
 """
 
+import re
 import struct
 import time
 from collections.abc import Mapping
@@ -21,6 +22,32 @@ from sgdstudy.metrics import METRICS, PER_SEED
 from sgdstudy.runs.disk import writing
 
 BANDS = {name: (f"within_2_sem/{name}/lower", f"within_2_sem/{name}/upper") for name in PER_SEED}
+OURS = "events.out.tfevents.*.sgdstudy"
+FINALS = ("suboptimality", "loss", "heldout_accuracy", "heldout_loss", "grad_norm_sq")  # HParams shows five.
+SETTINGS = (
+    "schedule",
+    "schedule.lr",
+    "batch",
+    "optimizer",
+    "problem",
+    "data",
+    "problem.l2",
+    "sampling",
+    "steps",
+    "seeds",
+    "seed",
+)
+GROUPS = ("schedule", "optimizer", "problem", "data", "other")
+
+
+def shared_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """One run fixes the columns of HParams, and its charts drop a run that lacks one. So every run has the same."""
+    found = {key: settings.get(key, "") for key in SETTINGS}
+    options: dict[str, list[str]] = {group: [] for group in GROUPS}
+    for key in sorted(settings.keys() - SETTINGS):
+        group, _, option = key.partition(".")
+        options[group if group in GROUPS else "other"].append(f"{option if group in GROUPS else key}={settings[key]}")
+    return found | {f"{group}.options": ", ".join(each) for group, each in options.items()}
 
 
 def framed(event: Event) -> bytes:
@@ -36,9 +63,10 @@ def framed(event: Event) -> bytes:
 class TensorBoard(Logger):
     """Events are a view of the tables, so a resumed run writes them afresh and no step is doubled."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run_name: str) -> None:
+        """TensorBoard names a run after the folder of its events."""
         super().__init__()
-        self.folder = Path(folder)
+        self.folder, self.run_name = Path(folder), re.sub(r"[^\w.-]+", "_", run_name)[:80]
         self.path: Path | None = None
 
     name = "tensorboard"
@@ -52,10 +80,10 @@ class TensorBoard(Logger):
     def append(self, records: list[bytes]) -> None:
         with writing(self.folder):
             if self.path is None:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                for old in self.folder.glob("events.out.tfevents.*.sgdstudy"):
+                (self.folder / self.run_name).mkdir(parents=True, exist_ok=True)
+                for old in [*self.folder.glob(OURS), *(self.folder / self.run_name).glob(OURS)]:
                     old.unlink()
-                self.path = self.folder / f"events.out.tfevents.{time.time():.6f}.sgdstudy"
+                self.path = self.folder / self.run_name / f"events.out.tfevents.{time.time():.6f}.sgdstudy"
                 records = [framed(Event(wall_time=time.time(), file_version="brain.Event:2")), *records]
             with open(self.path, "ab") as file:
                 file.writelines(records)
@@ -64,17 +92,22 @@ class TensorBoard(Logger):
         self.append([framed(Event(wall_time=time.time(), step=step, summary=summary))])
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """With no experiment summary, TensorBoard takes its columns from all the runs, not from one."""
-        simple = {k: v if isinstance(v, int | float) else str(v) for k, v in dict(params).items() if v is not None}
-        if simple:
-            self.log_summary(summaries.hparams(simple, {})[1])
+        given = {key: value for key, value in dict(params).items() if value is not None}
+        if not given:
+            return
+        settings = {k: v if isinstance(v, int | float) else str(v) for k, v in shared_keys(given).items()}
+        finals = {METRICS[name].tag: 0 for name in FINALS}
+        for summary in summaries.hparams(settings, finals)[:2]:
+            self.log_summary(summary)
 
     def log_layout(self, names: list[str], theory: dict[str, list[str]]) -> None:
         """The Custom Scalars tab: each mean in its band, and each metric beside its theory."""
         layout = {
-            "Mean ± 2 standard errors": {name: ["Margin", [METRICS[name].tag, *BANDS[name]]] for name in names},
             "Measured beside theory": {
                 name: ["Multiline", [f"^{tag}$" for tag in tags]] for name, tags in theory.items()
+            },
+            "Mean ± 2 standard errors": {
+                METRICS[name].title: ["Margin", [METRICS[name].tag, *BANDS[name]]] for name in names
             },
         }
         self.log_summary(summaries.custom_scalars({title: charts for title, charts in layout.items() if charts}))
@@ -113,7 +146,7 @@ class TensorBoard(Logger):
                     tagged[lower], tagged[upper] = columns[name] - 2 * error, columns[name] + 2 * error
         self.log_rows(steps, tagged)
 
-    def log_image(self, tag: str, png: bytes) -> None:
+    def log_image(self, tag: str, png: bytes, group: str = "figures") -> None:
         width, height = struct.unpack(">II", png[16:24])
         image = Summary.Image(height=height, width=width, colorspace=4, encoded_image_string=png)
-        self.log_summary(Summary(value=[Summary.Value(tag=f"figures/{tag}", image=image)]))
+        self.log_summary(Summary(value=[Summary.Value(tag=f"{group}/{tag}", image=image)]))

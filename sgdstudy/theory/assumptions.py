@@ -53,7 +53,7 @@ INDEPENDENT = Assumption(
 )
 MOVES = Assumption("some η > 0", lambda e: e.eta.max() > 0 and len(e.t), "The run has no update to check.")
 LOWER_BOUND = Assumption(
-    "F ≥ f_star", lambda e: e.convex or not e.below_f_star, "F fell below problem.f_star, so the gaps bound nothing."
+    "F ≥ F*", lambda e: e.convex or not e.below_f_star, "F fell below problem.f_star, so the gaps bound nothing."
 )
 MEASURED = Assumption(
     "all three meters",

@@ -132,3 +132,11 @@ def check_bounds(e: Evidence) -> list[Claim]:
             claim, compare(each, e), e, TESTED_STEPS * len(applicable), isinstance(each, Inequality) and not each.noise
         )
     return claims
+
+
+def tightest_bound(claims: Iterable[Claim], count: int, metric: str = "suboptimality") -> np.ndarray:
+    """At each of the `count` snapshots after 0, the least of the bounds on `metric`, or NaN."""
+    found = [
+        c.theory for claim in claims if (c := claim.comparison) and c.metric == metric and c.theory_label == "bound"
+    ]
+    return np.fmin.reduce([np.full(count, np.nan), *found])

@@ -13,14 +13,17 @@ from sgdstudy.theory.statistics import Slope, fit_slope
 SLOPES = ("suboptimality", "grad_norm_sq", "distance_sq", "averaged_suboptimality")
 
 
-def slope(run: Run, metric: str, offset: float | None = None) -> Slope | None:
-    """Over the last decade's snapshots that lie above rounding. For η = β/(γ + τ) it is against γ + τ, the `offset`."""
-    steps, samples = run.snapshots, run.per_seed(metric)
-    start = max(1, (len(run.steps) - 1) / 10)
-    offset = (Evidence(run).gamma or 0.0) if offset is None else offset
+def fitted_snapshots(run: Run, metric: str) -> np.ndarray:
+    """Those of the last decade of steps that lie above rounding."""
     with np.errstate(all="ignore"):
-        mean = samples.mean(1)
-    usable = (steps >= start) & (mean > run.smallest(metric)) & np.isfinite(mean)
+        mean = run.per_seed(metric).mean(1)
+    return (run.snapshots >= max(1, (len(run.steps) - 1) / 10)) & (mean > run.smallest(metric)) & np.isfinite(mean)
+
+
+def slope(run: Run, metric: str, offset: float | None = None) -> Slope | None:
+    """For η = β/(γ + τ) it is against γ + τ, the `offset`."""
+    steps, samples, usable = run.snapshots, run.per_seed(metric), fitted_snapshots(run, metric)
+    offset = (Evidence(run).gamma or 0.0) if offset is None else offset
     return fit_slope(offset + steps[usable], samples[usable]) if usable.sum() >= 4 else None
 
 
@@ -57,7 +60,7 @@ def noise_scale(run: Run) -> Fact:
         return Fact(None, f"{', '.join(stages)}, and none at the end.")
     value = float(np.nansum(variance[late]) / np.nansum(signal[late]))
     stages.append(f"{value:,.{0 if value > 100 else 1}f} at the end")
-    return Fact(value, f"{', '.join(stages)}. A batch far above it gains little.")
+    return Fact(value, f"{', '.join(stages)}.")
 
 
 def facts(run: Run) -> dict[str, Fact]:

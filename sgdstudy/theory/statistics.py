@@ -18,7 +18,7 @@ class Slope(NamedTuple):
 
     def text(self) -> str:
         interval = "" if np.isnan(self.low) else f" (95% interval {self.low:.2f} to {self.high:.2f})"
-        return f"Slope {self.value:.2f}{interval}".replace("-", "−")
+        return f"Slope {self.value:.2f}{interval}".replace("-0.00", "0.00").replace("-", "−")
 
     def record(self) -> dict[str, object]:
         return {"slope": self.value, "slope_interval": [self.low, self.high]}
@@ -71,3 +71,12 @@ def fit_slope(x: np.ndarray, samples: np.ndarray) -> Slope:
     with np.errstate(all="ignore"):
         low, high = np.percentile(log_slope(x, (samples @ resampled(seeds).T)), [2.5, 97.5])
     return Slope(value, float(low), float(high))
+
+
+def within_noise(values: np.ndarray, best: np.ndarray) -> bool:
+    """Whether a 95% interval for the difference of two means holds 0. Equal numbers of seeds are taken to be paired."""
+    if min(len(values), len(best)) < 2 or not (abs(values) < 1e100).all():
+        return values is best
+    paired = len(values) == len(best)
+    error = standard_error(values - best) if paired else np.hypot(standard_error(values), standard_error(best))
+    return bool(abs(values.mean() - best.mean()) <= stdtrit(min(len(values), len(best)) - 1, 0.975) * error)

@@ -1,6 +1,5 @@
 """The Lightning module for many seeds: one Lightning batch is a block of SGD steps."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,16 +12,6 @@ from sgdstudy.training.module import StudyModule
 from sgdstudy.training.study import Study
 
 
-def choose_groups(study: Study) -> list[range]:
-    """The replicas of each stepper."""
-    if study.device.type == "cuda":
-        each = sizing.replica_bytes(study.problem, int(study.plan.batch.max()), kernel=False)
-        free = torch.cuda.mem_get_info(study.device)[0]
-        return split(study.replicas, math.ceil(study.replicas * each / (free / 2)))
-    # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
-    return split(study.replicas, torch.get_num_threads() if study.kernel else 1)
-
-
 class BlockModule(StudyModule):
     """Holds every seed's parameters. `training_step` returns {"block": (end of the rows, `Readings`)}."""
 
@@ -30,7 +19,7 @@ class BlockModule(StudyModule):
         super().__init__(study, checkpoint)
         self.automatic_optimization = False
         self.start_recording()
-        ranges, states = choose_groups(study), checkpoint["groups"] if checkpoint else []
+        ranges, states = sizing.replica_groups(study, study.replicas), checkpoint["groups"] if checkpoint else []
         if states and len(states) != len(ranges):
             if study.optimizer.built_in:
                 states = regrouped(states, ranges, study.optimizer)

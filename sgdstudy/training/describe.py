@@ -61,5 +61,6 @@ def describe(study: Study, options: dict[str, Any], callbacks: list[Any], comman
         versions=versions(),
         device=devices.describe(study.device),
         notes=[*constants.notes, *study.notes],
+        search=study.search,
         tensorboard_every=plan.thinning,
     )

@@ -47,7 +47,9 @@ class Fitting:
             self.trainer = trainers.make_trainer(self.study, options, callbacks, loggers, self.folder)
             settings = {key: value for key, value in self.summary.config.flat().items() if key != "measure.steps"}
             for logger in loggers:
-                logger.log_hyperparams(settings)
+                logger.log_hyperparams(
+                    settings | ({"batch": self.study.batch} if isinstance(logger, TensorBoard) else {})
+                )
             self.module.recorder.write([logger for logger in loggers if isinstance(logger, TensorBoard)], 0)
             if self.record.rows <= self.study.steps:
                 self.trainer.fit(self.module)

@@ -1,7 +1,8 @@
-"""A progress bar that counts SGD steps, and estimates the time left from their planned cost."""
+"""Progress: a bar that estimates a run's time left from its planned cost, and a count of a search's trials."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import count
 
 import numpy as np
 from rich import progress
@@ -29,4 +30,21 @@ def progress_bar(cost: np.ndarray, rows: int, wanted: bool) -> Iterator[Callable
 
     show(rows)
     with bar:
+        yield show
+
+
+@contextmanager
+def trial_counter(wanted: bool) -> Iterator[Callable[[str], None]]:
+    """Gives the function to call at each trial, with what it is for. A log gets a line for each purpose."""
+    console, trials, said = Console(stderr=True, quiet=not wanted, markup=False, highlight=False), count(1), set()
+    with console.status("Searching") if wanted and console.is_interactive else nullcontext() as status:
+
+        def show(doing: str) -> None:
+            text = f"Searching: {doing}, trial {next(trials)}"
+            if status:
+                status.update(text)
+            elif doing not in said:
+                console.print(text)
+            said.add(doing)
+
         yield show

@@ -13,11 +13,10 @@ from sgdstudy.errors import InputError
 from sgdstudy.metrics import METRICS
 from sgdstudy.plan import MEASURED, SNAPSHOT
 from sgdstudy.runs import folder as files
-from sgdstudy.runs.ownership import in_the_way
+from sgdstudy.runs.ownership import has_rows, in_the_way
 from sgdstudy.runs.record import COLUMNS, SEED_COLUMNS
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import FINISHED, Summary
-from sgdstudy.schedules import AUTO
 from sgdstudy.training import objective
 from sgdstudy.training.describe import measure_settings
 from sgdstudy.training.study import Study
@@ -64,12 +63,12 @@ class Earlier:
         summary.seconds += run.info.seconds
 
 
-def seeds_of(folder: Path) -> int | str:
-    """A folder keeps its own number of seeds, whatever "auto" would choose today."""
+def stored_summary(folder: Path) -> Summary | None:
+    """That of the folder's run, if it has saved a step."""
     with suppress(InputError):  # What is wrong with the folder is said later.
-        if (folder / files.SUMMARY).exists() and len((run := files.load_run(folder)).steps):
-            return run.info.config.seeds
-    return AUTO
+        if (folder / files.SUMMARY).exists() and has_rows(folder):
+            return files.read_summary(folder)
+    return None
 
 
 def identity(summary: Summary) -> dict[str, Any]:

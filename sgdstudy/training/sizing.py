@@ -10,6 +10,7 @@ from sgdstudy.data.memory import total_memory
 from sgdstudy.errors import InputError
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Network, Problem
+from sgdstudy.steppers.groups import split
 from sgdstudy.steppers.optimizers import PerReplica
 from sgdstudy.steppers.torch_stepper import replays
 
@@ -118,6 +119,16 @@ def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
     row = problem.X.size / problem.n
     held = 0 if kernel or problem.looped else batch * (row + problem.sample_width + problem.sample_gradient + 8)
     return 8 * (10 * problem.size + held)
+
+
+def replica_groups(study: Any, replicas: int) -> list[range]:
+    """The replicas of each stepper."""
+    if study.device.type == "cuda":
+        each = replica_bytes(study.problem, int(study.plan.batch.max()), kernel=False)
+        free = torch.cuda.mem_get_info(study.device)[0]
+        return split(replicas, math.ceil(replicas * each / (free / 2)))
+    # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
+    return split(replicas, torch.get_num_threads() if study.kernel else 1)
 
 
 def require_fit(problem: Problem, steps: int, seeds: int, batch: int, kernel: bool, on_host: bool) -> None:

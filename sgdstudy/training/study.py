@@ -1,10 +1,11 @@
 """A study: a problem and every setting of a run, checked, with each "auto" resolved."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.plan import Plan
 from sgdstudy.problems import Problem
 from sgdstudy.sampling import Sampler
-from sgdstudy.schedules import AUTO, Constant, Custom, Scales, Schedule
+from sgdstudy.schedules import AUTO, BEST, Constant, Custom, Scales, Schedule
 from sgdstudy.steppers.groups import uses_numba
 from sgdstudy.steppers.optimizers import as_optimizer
 from sgdstudy.training import sizing
 from sgdstudy.training.devices import resolve_device, resolve_dtype
+from sgdstudy.training.progress import trial_counter
+from sgdstudy.training.search import MOST_SEEDS, StepSearch
 
 
 class Study:
@@ -37,7 +40,10 @@ class Study:
         device: Any = AUTO,
         dtype: Any = AUTO,
         loop: str = "blocks",
+        search: bool = True,
     ) -> None:
+        """Without `search`, "best" stands for the automatic step until `at_step` or `find_step` gives another."""
+
         def whole(name: str, value: Any, default: Any) -> Any:
             return default if value == AUTO else require_integer(name, value, alternative=AUTO)
 
@@ -69,12 +75,36 @@ class Study:
         self.require_fit(self.batch)
 
         self.notes: list[str] = []
-        schedule = as_schedule(schedule)
-        self.optimizer, scales = self.optimizer.resolve(problem, self.batch, self.scales(schedule.lr == AUTO))
-        scales = replace(scales, doublings=((problem.n - 1) // self.batch).bit_length())
-        self.schedule, notes = schedule.resolve(scales)
-        self.notes += notes
-        self.plan = self.make_plan()
+        self.asked = as_schedule(schedule)
+        scales = self.scales(self.asked.lr == AUTO)
+        self.optimizer, scales = self.optimizer.resolve(problem, self.batch, scales)
+        self.own_scales = replace(scales, doublings=((problem.n - 1) // self.batch).bit_length())
+        self.scale_notes = self.notes if self.asked.lr != BEST else []
+        self.search: list[dict[str, Any]] | None = None  # The trials behind "best".
+        self.settle(None)
+        if search and self.asked.lr == BEST:
+            self.find_step()
+
+    def settle(self, lr: float | None) -> None:
+        self.schedule, notes = self.asked.resolve(self.own_scales, lr)
+        self.notes, self.plan = [*self.scale_notes, *notes], self.make_plan()
+
+    def at_step(self, lr: float) -> Self:
+        """The same study, with `lr` for "best". The schedule's other automatic values follow it."""
+        other = copy.copy(self)
+        other.settle(lr)
+        return other
+
+    def find_step(self, progress: bool = False) -> None:
+        with trial_counter(progress) as show:
+            search = StepSearch(self, int(np.clip(self.seeds, 2, MOST_SEEDS)), on_trial=lambda: show("the best step"))
+            self.settle(search.run())
+        self.search = search.rows()
+
+    @property
+    def smallest_gap(self) -> float:
+        dtype, problem = str(self.dtype).removeprefix("torch."), self.problem
+        return problem.constants.smallest_gap(dtype, problem.convex, problem.is_quadratic) or 1e-300
 
     def require_fit(self, batch: int) -> None:
         sizing.require_fit(self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu")

@@ -16,9 +16,9 @@ from sgdstudy.report import views
 from sgdstudy.runs import disk
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.run import Run
-from sgdstudy.runs.summary import INTERRUPTED
+from sgdstudy.runs.summary import INTERRUPTED, Summary
 from sgdstudy.runs.tensorboard import TensorBoard
-from sgdstudy.schedules import AUTO, Schedule
+from sgdstudy.schedules import AUTO, BEST, Schedule
 from sgdstudy.signals import stop
 from sgdstudy.theory.assessment import assess
 from sgdstudy.theory.bounds import Bound, require_new_bounds
@@ -26,6 +26,17 @@ from sgdstudy.training import devices, resume, sizing, trainers
 from sgdstudy.training.describe import describe
 from sgdstudy.training.fitting import Fitting
 from sgdstudy.training.study import Study
+
+
+def choose_step(study: Study, stored: Summary | None, options: dict[str, Any], progress: bool) -> None:
+    """A folder keeps the step that was found for it."""
+    if altered := {"gradient_clip_val", "precision"} & options.keys():
+        raise InputError(f"schedule.lr=best cannot allow for trainer.{min(altered)}. Sweep schedule.lr instead.")
+    if stored and stored.search and stored.config.steps == study.steps:
+        study.settle(stored.config.schedule["lr"])
+        study.search = stored.search
+    else:
+        study.find_step(progress)
 
 
 def train(
@@ -66,11 +77,12 @@ def train(
     if exact_curve not in (AUTO, True, False):
         raise InputError(f"measure.exact_curve={exact_curve!r} is not known. Choose auto, true or false.")
     bounds = require_new_bounds(bounds)
-    if seeds == AUTO and out is not None and loop == "blocks":
-        seeds = resume.seeds_of(Path(out))
+    stored = None if out is None else resume.stored_summary(Path(out))
+    if stored and seeds == AUTO and loop == "blocks":  # Whatever "auto" would choose today.
+        seeds = stored.config.seeds
     study = Study(
         problem, schedule, batch=batch, sampling=sampling, optimizer=optimizer, steps=steps, seeds=seeds, seed=seed,
-        measure_every=measure_every, device=device, dtype=dtype, loop=loop,
+        measure_every=measure_every, device=device, dtype=dtype, loop=loop, search=False,
     )  # fmt: skip
     callbacks = trainers.with_meters(callbacks, meters, problem)
     folder, first = None if out is None else Path(out), trainers.claim_rank()
@@ -78,6 +90,8 @@ def train(
     if written:
         views.require_room(written, report)
     with disk.claim(written) if written else nullcontext(), devices.running_on(study.device):
+        if study.asked.lr == BEST:
+            choose_step(study, stored, options, progress and first)
         summary = describe(study, options, callbacks, command, stored=bool(folder))
         earlier = resume.earlier_run(folder, study, summary) if folder else None
         if (
@@ -94,7 +108,9 @@ def train(
 
         fitting = Fitting(study, summary, written, earlier, save_every)
         loggers = list(logger) if isinstance(logger, Sequence) else [logger]
-        board = TensorBoard(folder / files.TENSORBOARD) if folder and True in loggers else None
+        board = (
+            TensorBoard(folder / files.TENSORBOARD, summary.config.short_name) if folder and True in loggers else None
+        )
         loggers = [each for each in (board, *loggers) if each and each is not True]
         run, claims = fitting.fit(options, callbacks, loggers, progress and first), []
         run.bounds = bounds

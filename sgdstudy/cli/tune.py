@@ -1,0 +1,96 @@
+"""`sgdstudy-tune`: search for the best schedule, step and batch, and print the command that uses them."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sgdstudy.cli.launch import Command, make_folder, program, remove_unused, select, write_utf8
+from sgdstudy.errors import InputError
+
+if TYPE_CHECKING:
+    from sgdstudy.training.study import Study
+
+GOALS = ("steps", "samples", "epochs", "target")
+PASSED_ON = ("sampling", "seeds", "seed", "device", "dtype")
+REFUSED = {
+    "schedule.lr": "The search chooses the step.",
+    "cluster": "A search runs in this process, on every core or on one GPU.",
+    "loop": "A search runs many seeds in blocks.",
+    "trainer": "A search has no Trainer.",
+}
+
+
+def key_of(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
+
+
+def candidates(command: Command, key: str) -> list[str]:
+    """The values of `key=a,b`, as typed."""
+    given = [each for each in command.parse(command.overrides) if each.key_or_group == key][-1:]
+    if given and given[0].is_sweep_override():
+        return list(given[0].sweep_string_iterator())
+    return [each.get_value_element_as_str() for each in given]
+
+
+def train_command(command: Command, names: dict[type, str], study: "Study") -> str:
+    """The user's own settings, and those that the search chose."""
+    chosen, name = study.schedule, names.get(type(study.schedule), type(study.schedule).__name__.lower())
+    own = {"schedule": name, "schedule.lr": chosen.lr} | (
+        {"schedule.offset": chosen.offset} if hasattr(chosen, "offset") else {}
+    )
+    own |= {"batch": "full" if study.full else study.batch, "steps": study.steps}
+    kept = [text for text in command.overrides if key_of(text) not in (*GOALS, *own) and not text.startswith("hydra.")]
+    start, length = command.prefix(), len(program())
+    start[length - 1] = "train".join(start[length - 1].rsplit("tune", 1))
+    return shlex.join([*start, *kept, *(f"{key}={value}" for key, value in own.items())])
+
+
+def dispatch(arguments: list[str]) -> int:
+    command = Command(arguments, "tune")
+    if command.args.help:
+        command.show_help()
+        return 0
+    for text in command.overrides:
+        if why := REFUSED.get(key_of(text)) or REFUSED.get(key_of(text).partition(".")[0]):
+            raise InputError(f"{text} is not for this command. {why} Leave it out.")
+    shared = [text for text in command.overrides if key_of(text) not in ("schedule", "batch")]
+    chosen = {name: command.compose([f"schedule={name}", *shared]) for name in candidates(command, "schedule")}
+    config = next(iter(chosen.values())) if chosen else command.compose(shared)
+    batches = [select(command.compose([f"batch={text}"]), "batch") for text in candidates(command, "batch")]
+
+    from sgdstudy.cli.build import build_optimizer, build_problem, build_schedule
+    from sgdstudy.cli.terminal import print_tuning
+    from sgdstudy.training.study import as_schedule
+    from sgdstudy.tuning.tune import tune
+
+    settings: dict[str, Any] = {
+        key: select(config, key) for key in ("problem", "data", "optimizer", *GOALS, *PASSED_ON)
+    }
+    schedules = {name: as_schedule(build_schedule(select(each, "schedule"))) for name, each in chosen.items()}
+    names = {type(schedule): name for name, schedule in schedules.items()}
+    problem, optimizer = build_problem(settings["problem"], settings["data"]), build_optimizer(settings["optimizer"])
+    folder = Path(str(select(config, "hydra.run.dir")))
+    made = make_folder(folder)
+    try:
+        found = tune(
+            problem, schedule=list(schedules.values()), batch=batches, optimizer=optimizer, out=folder, progress=True,
+            command=shlex.join([*program(), *(text for text in arguments if not text.startswith("hydra.run"))]),
+            train_command=lambda study: train_command(command, names, study),
+            **{key: settings[key] for key in (*GOALS, *PASSED_ON)},
+        )  # fmt: skip
+    except (InputError, KeyboardInterrupt):
+        remove_unused(made)
+        raise
+    print_tuning(found)
+    return 0
+
+
+def main() -> None:
+    write_utf8()
+    try:
+        sys.exit(dispatch(sys.argv[1:]))
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

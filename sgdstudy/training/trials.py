@@ -1,0 +1,76 @@
+"""A trial: some seeds at one step size, with only the measurements that a search needs, and no Trainer."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sgdstudy.plan import MEASURED, SNAPSHOT
+from sgdstudy.steppers.groups import ReplicaGroups
+from sgdstudy.training import devices, sizing
+
+if TYPE_CHECKING:
+    from sgdstudy.training.study import Study
+
+GAP, AVERAGED = "suboptimality", "averaged_suboptimality"
+BLOWN_UP = 1e9  # Times the first loss. A step that later shrinks may come back from less.
+Curves = dict[str, np.ndarray]  # Each metric as [measured steps, seeds].
+
+
+def measurements(
+    study: "Study", seed: int, seeds: int, at: np.ndarray, level: int, ends: np.ndarray
+) -> Generator[Curves, None, None]:
+    """The exact metrics of each block in turn. It stops early if a seed diverges."""
+    keep = np.zeros(study.steps + 1, np.uint8)
+    keep[at] = level
+    plan = replace(study.plan, sampler=replace(study.sampler, seed=seed), keep=keep)
+    problem, replicas = study.problem, 1 if study.full else seeds
+    cost = np.append(sizing.step_cost(problem, plan.batch), 0) * replicas
+    ends = np.union1d(ends, sizing.block_ends(cost, np.full(len(cost), 4 * seeds), study.device)).astype(int)
+    limit = BLOWN_UP * max(abs(problem.constants.initial_loss or 1.0), abs(problem.constants.f_star))
+    with devices.running_on(study.device):
+        ranges = sizing.replica_groups(study, replicas)
+        groups = ReplicaGroups(problem, plan, study.optimizer, ranges, study.device, study.dtype, seeds)
+        with groups.working():
+            for start, stop in zip([0, *ends.tolist()], ends.tolist(), strict=False):
+                series = groups.advance(range(start, stop)).series
+                if "batch_loss" in series and not series["batch_loss"].values[-1].abs().max() < limit:
+                    return
+                if GAP in series:
+                    exact = series[GAP].steps
+                    yield {
+                        name: each.values.cpu().numpy().copy()
+                        for name, each in series.items()
+                        if np.array_equal(each.steps, exact)
+                    }
+
+
+def trial(
+    study: "Study",
+    seed: int,
+    seeds: int,
+    at: np.ndarray | None = None,
+    snapshots: bool = False,
+    enough: Callable[[Curves], bool] | None = None,
+) -> Curves:
+    """The metrics at the steps `at`, which end with the last. The gap is infinite after a divergence.
+
+    `snapshots` adds the averaged iterate and held-out metrics. Once `enough` holds the curves end.
+    """
+    at = np.array([study.steps]) if at is None else at
+    looks = np.append(1 + at[3::4] if enough else [], [study.steps // 16 + 1, study.steps // 4 + 1])
+    curves: Curves = {GAP: np.empty((0, seeds))}
+    with closing(measurements(study, seed, seeds, at, SNAPSHOT if snapshots else MEASURED, looks)) as blocks:
+        for block in blocks:
+            curves = {name: np.vstack([curves.get(name, values[:0]), values]) for name, values in block.items()}
+            for name in {GAP, AVERAGED} & curves.keys():
+                curves[name] = np.where(np.isfinite(curves[name]), np.maximum(curves[name], study.smallest_gap), np.inf)
+            if enough and enough(curves):
+                return curves
+    lost = np.full((len(at) - len(curves[GAP]), seeds), np.inf)
+    return {
+        name: np.vstack([curves.get(name, lost[:0]), lost])
+        for name in {*curves, *([AVERAGED] * snapshots * study.problem.convex)}
+    }

@@ -1,0 +1,1 @@
+"""What to use: searches over schedules and batches, each at its best step size."""
