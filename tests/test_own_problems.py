@@ -160,7 +160,7 @@ def test_an_own_bound_is_judged_drawn_and_kept(tmp_path, monkeypatch):
     train()
     run = train(bounds=[NEAR, false])
     assert list(violations(run)) == ["false"]
-    assert "bound near" in [line.get_label() for line in sgdstudy.plot(run)["distance_sq"].axes[0].lines]
+    assert "bound: near" in [line.get_label() for line in sgdstudy.plot(run)["distance_sq_bounds"].axes[0].lines]
     write_run_report(sgdstudy.load(tmp_path))
     assert "ε ≤ 10⁻⁶" in (tmp_path / "report.html").read_text()
     try:

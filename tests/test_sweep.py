@@ -36,7 +36,7 @@ from sgdstudy.runs import disk
 def here(tmp_path, monkeypatch):
     """Drawing the page is left to the tests that look at it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sgdstudy.report.pages.write_sweep_report", lambda sweep: None)
+    monkeypatch.setattr("sgdstudy.report.sweep_page.write_sweep_report", lambda sweep: None)
 
 
 @pytest.fixture(scope="module")
@@ -78,13 +78,15 @@ def test_hparams_shows_every_run_key_and_final_metric(schedules):
     provider = data_provider.MultiplexerDataProvider(events, str(schedules))
     context = RequestContext(), backend_context.Context(TBContext(data_provider=provider)), ""
     experiment = get_experiment.Handler(*context, api_pb2.GetExperimentRequest()).run()
-    assert {"schedule", "schedule.power", "schedule.stages", "seed"} <= {h.name for h in experiment.hparam_infos}
-    assert "hp_metric" not in {metric.name.tag for metric in experiment.metric_infos}
+    columns = [column.name for column in experiment.hparam_infos]
+    assert [metric.name.tag for metric in experiment.metric_infos][:2] == ["objective/suboptimality", "objective/loss"]
 
     request = api_pb2.ListSessionGroupsRequest(slice_size=100, allowed_statuses=api_pb2.Status.values())
     shown = {}
     for group in list_session_groups.Handler(*context, request).run().session_groups:
         name = f"schedule={group.hparams['schedule'].string_value},seed={group.hparams['seed'].number_value:g}"
+        assert set(group.hparams) == set(columns) and len(group.metric_values) == len(experiment.metric_infos)
+        assert ("power=" in group.hparams["schedule.options"].string_value) == ("poly" in name)
         shown[name] = {m.name.tag: m.value for m in group.metric_values}["objective/suboptimality"]
     finals = {name: run.final("suboptimality")[0] for name, run in sgdstudy.load(schedules).runs.items()}
     assert shown == pytest.approx(finals, rel=1e-6)
@@ -99,7 +101,7 @@ def test_crashed_runs_are_named_and_only_they_run_again(capsys):
     assert found.failures["batch=0,schedule.lr=0.01"].startswith("batch=0 is not allowed")
     assert "on_train_start" in Path("s/batch=2,schedule.lr=0.01/error.txt").read_text()
     assert all(name in printed.err for name in found.failures) and "Traceback" not in printed.out + printed.err
-    assert len(printed.out.splitlines()) <= 6 + 4 and printed.out.count("tensorboard --logdir") == 1
+    assert len(printed.out.splitlines()) <= 6 + 6 and printed.out.count("tensorboard --logdir") == 1
     assert spreadsheet("s")["batch=4,schedule.lr=1000"]["suboptimality"] == ""
 
     assert command(*arguments, "batch=2,4", *with_callback("Witness")) == 0

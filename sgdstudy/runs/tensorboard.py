@@ -16,6 +16,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard import summary as summaries
 
 from sgdstudy.metrics import METRICS, PER_SEED
@@ -23,7 +24,6 @@ from sgdstudy.runs.disk import writing
 
 BANDS = {name: (f"within_2_sem/{name}/lower", f"within_2_sem/{name}/upper") for name in PER_SEED}
 OURS = "events.out.tfevents.*.sgdstudy"
-FINALS = ("suboptimality", "loss", "heldout_accuracy", "heldout_loss", "grad_norm_sq")  # HParams shows five.
 SETTINGS = (
     "schedule",
     "schedule.lr",
@@ -47,7 +47,7 @@ def shared_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     for key in sorted(settings.keys() - SETTINGS):
         group, _, option = key.partition(".")
         options[group if group in GROUPS else "other"].append(f"{option if group in GROUPS else key}={settings[key]}")
-    return found | {f"{group}.options": ", ".join(each) for group, each in options.items()}
+    return found | {f"{group}.options": ", ".join(each) or "none" for group, each in options.items()}
 
 
 def framed(event: Event) -> bytes:
@@ -68,6 +68,7 @@ class TensorBoard(Logger):
         super().__init__()
         self.folder, self.run_name = Path(folder), re.sub(r"[^\w.-]+", "_", run_name)[:80]
         self.path: Path | None = None
+        self.finals = ["suboptimality", "loss", "grad_norm_sq"]  # For HParams, which draws no run that lacks one.
 
     name = "tensorboard"
     version = ""
@@ -96,9 +97,14 @@ class TensorBoard(Logger):
         if not given:
             return
         settings = {k: v if isinstance(v, int | float) else str(v) for k, v in shared_keys(given).items()}
-        finals = {METRICS[name].tag: 0 for name in FINALS}
-        for summary in summaries.hparams(settings, finals)[:2]:
-            self.log_summary(summary)
+        experiment, start, _ = summaries.hparams(settings, {METRICS[name].tag: 0 for name in self.finals})
+        described = experiment.value[0].metadata.plugin_data
+        content = HParamsPluginData.FromString(described.content)
+        for column in content.experiment.hparam_infos:
+            column.differs = column.name in SETTINGS[:5]  # These come first, and five are shown by default.
+        described.content = content.SerializeToString()
+        self.log_summary(experiment)
+        self.log_summary(start)
 
     def log_layout(self, names: list[str], theory: dict[str, list[str]]) -> None:
         """The Custom Scalars tab: each mean in its band, and each metric beside its theory."""

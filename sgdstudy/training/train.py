@@ -111,6 +111,8 @@ def train(
         board = (
             TensorBoard(folder / files.TENSORBOARD, summary.config.short_name) if folder and True in loggers else None
         )
+        if board and problem.heldout_data and getattr(problem, "classify", False):
+            board.finals.insert(2, "heldout_accuracy")
         loggers = [each for each in (board, *loggers) if each and each is not True]
         run, claims = fitting.fit(options, callbacks, loggers, progress and first), []
         run.bounds = bounds
