@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from sgdstudy.report.font import families
 from sgdstudy.report.numbers import in_one_style, number, power_of_ten
 
 # Okabe and Ito's palette, without its pale yellow.
@@ -67,7 +68,7 @@ class InlineFigure(Figure):
     """Shows itself in a notebook without pyplot, and embeds TrueType fonts, as journals ask."""
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
-        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        with matplotlib.rc_context(STYLE | {"font.family": families()}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # A user's label may be in any script.
             super().savefig(*arguments, **options)
 
@@ -151,7 +152,7 @@ def draw(chart: Chart) -> Figure:
     rows = -(-len(labels) // columns)
     bottom = UNDER + 0.08 + rows * (LEGEND_LINE + LEGEND_ROW) + LEGEND_LINE * sum(label.count("\n") for label in labels)
     height = bottom + PLOT + TOP + TITLE_LINE * (1 + title.count("\n"))
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE | {"font.family": families()}):
         figure = InlineFigure(figsize=(WIDTH, height))
         axes = figure.add_axes((LEFT / WIDTH, bottom / height, 1 - (LEFT + RIGHT) / WIDTH, PLOT / height))
         axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
