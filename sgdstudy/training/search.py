@@ -96,9 +96,15 @@ class StepSearch:
         seed = self.study.seed + OTHER_SEEDS * (1 + part)
         return trial(self.study.at_step(lr), seed, seeds, snapshots=self.metric != GAP)[self.metric][-1]
 
+    def scouted(self, lr: float) -> np.ndarray:
+        if lr not in self.tried:
+            self.tried[lr] = self.finals(lr, 0, min(SCOUTS, self.seeds))
+            self.on_trial()
+        return self.tried[lr][:SCOUTS]
+
     def score(self, lr: float) -> float:
-        scouts = min(SCOUTS, self.seeds)
-        found = self.finals(lr, 0, scouts)
+        found = self.scouted(lr)
+        scouts = len(found)
         best = min(self.scores, key=self.scores.__getitem__, default=None)
         with np.errstate(all="ignore"):
             ratios = found / (found if best is None else self.tried[best][:scouts])
@@ -109,12 +115,14 @@ class StepSearch:
                     found = np.append(found, self.finals(lr, 1, self.seeds - scouts))
                 score = cautious_mean(found)
         self.tried[lr], self.scores[lr] = found, float(score) if score < math.inf else math.inf
-        self.on_trial()
         return self.scores[lr]
 
     def run(self, start: float | None = None) -> float:
-        """From the automatic step, or from a `start` that is known to be near."""
-        best = minimise(self.score, start or self.study.schedule.lr, 2.0 if start else 4.0)
+        """The scouts find the neighbourhood, from the automatic step or a nearer `start`. All seeds then decide."""
+        near = minimise(
+            lambda lr: cautious_mean(self.scouted(lr)), start or self.study.schedule.lr, 2.0 if start else 4.0, 0.3
+        )
+        best = minimise(self.score, near, math.sqrt(2))
         if self.scores[best] == math.inf:
             raise InputError(
                 f"Every step size from {min(self.tried):.3g} to {max(self.tried):.3g} diverged, so none is best. "
@@ -138,7 +146,7 @@ class StepSearch:
     def rows(self) -> list[dict[str, object]]:
         rows: list[dict[str, object]] = []
         for lr, found in sorted(self.tried.items()):
-            diverged, dropped = self.scores[lr] == math.inf, len(found) < self.seeds and not self.study.full
+            diverged, dropped = cautious_mean(found) == math.inf, len(found) < self.seeds and not self.study.full
             row: dict[str, object] = {
                 "lr": lr,
                 "seeds": len(found),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 GAP, AVERAGED = "suboptimality", "averaged_suboptimality"
 BLOWN_UP = 1e9  # Times the first loss. A step that later shrinks may come back from less.
+WORTH_A_LOOK = 0.1 * sizing.SECOND  # A longer trial is checked early for a divergence.
 Curves = dict[str, np.ndarray]  # Each metric as [measured steps, seeds].
 
 
@@ -28,6 +29,8 @@ def measurements(
     plan = replace(study.plan, sampler=replace(study.sampler, seed=seed), keep=keep)
     problem, replicas = study.problem, 1 if study.full else seeds
     cost = np.append(sizing.step_cost(problem, plan.batch), 0) * replicas
+    if cost.sum() > WORTH_A_LOOK:
+        ends = np.append(ends, [study.steps // 16 + 1, study.steps // 4 + 1])
     ends = np.union1d(ends, sizing.block_ends(cost, np.full(len(cost), 4 * seeds), study.device)).astype(int)
     limit = BLOWN_UP * max(abs(problem.constants.initial_loss or 1.0), abs(problem.constants.f_star))
     with devices.running_on(study.device):
@@ -60,7 +63,7 @@ def trial(
     `snapshots` adds the averaged iterate and held-out metrics. Once `enough` holds the curves end.
     """
     at = np.array([study.steps]) if at is None else at
-    looks = np.append(1 + at[3::4] if enough else [], [study.steps // 16 + 1, study.steps // 4 + 1])
+    looks = 1 + at[3::4] if enough else at[:0]
     curves: Curves = {GAP: np.empty((0, seeds))}
     with closing(measurements(study, seed, seeds, at, SNAPSHOT if snapshots else MEASURED, looks)) as blocks:
         for block in blocks:
