@@ -1,3 +1,3 @@
 # η = lr
 _target_: sgdstudy.schedules.Constant
-lr: auto
+lr: auto # or a number, or best

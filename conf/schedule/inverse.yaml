@@ -1,4 +1,4 @@
 # η = lr / (1 + τ/offset)
 _target_: sgdstudy.schedules.Inverse
-lr: auto
-offset: auto # 1 if lr is given
+lr: auto # or a number, or best
+offset: auto # 1 if lr is a number

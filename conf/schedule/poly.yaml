@@ -1,4 +1,4 @@
 # η = lr / (τ + 1)^power
 _target_: sgdstudy.schedules.Poly
-lr: auto
+lr: auto # or a number, or best
 power: 0.75

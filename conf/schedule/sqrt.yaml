@@ -1,3 +1,3 @@
 # η = lr / √(τ + 1)
 _target_: sgdstudy.schedules.Sqrt
-lr: auto
+lr: auto # or a number, or best
