@@ -228,6 +228,6 @@ def test_a_best_step_past_the_optimum_is_not_told_to_grow(tmp_path):
     settings = {"steps": 500, "batch": 4, "seeds": 32}
     sweep = make_sweep(tmp_path, grid, **settings)
     (row,) = sweep_sections(sweep)[-1].table[1:]
-    assert row[1] == "0.1" and row[3].endswith("try steps between 1×10⁻⁴ and 0.1.")
+    assert row[1] == "0.1" and row[3].endswith("try steps between 0.0001 and 0.1.")
     between = sgdstudy.train(make_problem("ridge"), schedules.Constant(0.02), **settings)
     assert between.final("suboptimality")[0] < sweep.table["suboptimality"].min() / 2

@@ -23,7 +23,7 @@ from references import (
 
 import sgdstudy
 from sgdstudy import schedules
-from sgdstudy.steppers import groups
+from sgdstudy.steppers import groups, optimizers
 from sgdstudy.steppers.cpu.functions import ACTIVATIONS
 from sgdstudy.training import sizing
 
@@ -211,6 +211,49 @@ def test_optimisers_match_torch(kind, ours, theirs):
     run, theta = train_with_weights(problem, schedules.Sqrt(0.05), optimizer=ours, batch=24, steps=8, seeds=3)
     np.testing.assert_allclose(theta[1], follow(problem, run, 1, theirs, measure=False)[0], rtol=0, atol=1e-10)
     assert_no_theorem_applies(run)
+
+
+class OwnState(optimizers.Optimizer):
+    def start(self):
+        self.velocity, self.count = torch.zeros_like(self.theta), 0
+
+    def update(self, direction, rows, lr):
+        self.velocity, self.count = 0.9 * self.velocity + direction, self.count + 1
+        self.theta -= lr * self.velocity / self.count
+
+
+class Decayed(optimizers.SGD):
+    def make(self, parameters, lr):
+        return torch.optim.SGD(parameters, lr, momentum=0.9, nesterov=True, weight_decay=5)
+
+
+@pytest.mark.parametrize("optimizer", [OwnState(), Decayed(), "momentum", "adam", "svrg"], ids=str)
+def test_an_optimiser_keeps_its_state_when_a_run_goes_on(optimizer, tmp_path):
+    train = partial(
+        sgdstudy.train, make_problem("ridge"), schedules.Constant(0.02), optimizer=optimizer, batch=5, seeds=3
+    )
+    train(steps=8, out=tmp_path, report=False)
+    np.testing.assert_array_equal(train(steps=20, out=tmp_path, report=False).weights, train(steps=20).weights)
+
+
+def test_a_subclass_of_an_optimiser_is_followed_and_not_accused():
+    problem = make_problem("ridge")
+    run, theta = train_with_weights(problem, schedules.Constant(0.02), optimizer=Decayed(), steps=8, seeds=2)
+    np.testing.assert_allclose(theta[1], follow(problem, run, 1, Decayed().make, measure=False)[0], atol=1e-12)
+    assert "violated" not in [claim["verdict"] for claim in run.summary["claims"]]
+
+
+def test_a_subclass_with_its_own_gradient_does_not_get_the_kernel():
+    class Halved(sgdstudy.Ridge):
+        def moments(self, theta, rows):
+            found = super().moments(theta, rows)
+            return found._replace(gradient=found.gradient / 2)
+
+    data, settings = make_data("ridge"), {"steps": 8, "seeds": 2}
+    halved = sgdstudy.train(Halved(*data, l2=0), schedules.Constant(0.1), **settings)
+    np.testing.assert_allclose(
+        halved.weights, sgdstudy.train(sgdstudy.Ridge(*data, l2=0), schedules.Constant(0.05), **settings).weights
+    )
 
 
 def test_a_factory_keeps_its_own_step():

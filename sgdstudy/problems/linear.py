@@ -67,7 +67,9 @@ class Linear(Problem):
         per_row = X.nnz / self.n if self.sparse else self.d
         self.sample_cost = 5 + self.outputs * (3 + per_row * (1.5 if self.sparse else 0.3))
         self.sample_width = self.outputs * 4
-        self.capturable = not self.sparse
+        steps = ("moments", "batch_statistics", "exact")
+        self.usual_steps = all(getattr(type(self), name) is getattr(Linear, name) for name in steps)  # As kernels have.
+        self.capturable = not self.sparse and self.usual_steps
         self.prepared: dict[str, Any] = {}  # What steppers derive from the data, for every copy to share.
 
     def initial(self) -> Tensor:

@@ -113,7 +113,7 @@ def run_lead(run: Run) -> Lead:
         lead = ending(run)
         lead.tiles = [*progress_tiles(run), *rate_tile(run), *theory_tile(run)]
     violated = [claim for claim in run.info.claims if claim.verdict == VIOLATED]
-    lead.alerts = [f"Violated: {name_of(claim.id)}. {in_one_style(claim.reason)}" for claim in violated[:2]]
+    lead.alerts = [f"“{name_of(claim.id)}” is violated. {in_one_style(claim.reason)}" for claim in violated[:2]]
     if violated and lead.tone != BAD:
         lead.tone, lead.verdict = BAD, f"{lead.verdict}, but the theory is contradicted"
     return lead

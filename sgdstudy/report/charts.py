@@ -135,6 +135,8 @@ def legend_labels(chart: Chart) -> tuple[list[str], int]:
 
 def set_ticks(axis: Any, log: bool) -> None:
     low, high = axis.get_view_interval()
+    if log and high < 1.05 * low:  # A flat curve should look flat.
+        low, high = axis.axes.set(**{f"{axis.axis_name}lim": (low / 1.1, high * 1.1)})[0]
     if log and high > 2 * low:
         subs = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0) if high > 4 * low else tuple(map(float, range(1, 10)))
         axis.set_major_locator(LogLocator(subs=subs, numticks=7))

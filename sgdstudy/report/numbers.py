@@ -25,7 +25,7 @@ def number(value: float | None, digits: int = 3) -> str:
     if value is None or not math.isfinite(value):
         return ""
     lead, _, exponent = f"{value:.{digits - 1}e}".partition("e")
-    if value and not -4 < int(exponent) < 6:
+    if value and not -5 < int(exponent) < 6:
         return f"{number(float(lead), digits)}×{power_of_ten(int(exponent))}"
     text = fixed(value, digits - 1 - int(exponent))
     return text.rstrip("0").rstrip(".") if "." in text else text
@@ -36,7 +36,7 @@ def with_error(value: float | None, error: float | None) -> str:
     if not value or not error or not 1e-4 * abs(value) < error < math.inf:
         return number(value, 4)
     size, decimals = magnitude(max(abs(value), error)), 1 - magnitude(float(f"{error:.1e}"))
-    if -4 < size < 6:
+    if -5 < size < 6:
         return f"{fixed(value, decimals)} ± {fixed(error, decimals)}"
     scaled = (fixed(each / 10.0**size, decimals + size) for each in (value, error))
     return f"({' ± '.join(scaled)})×{power_of_ten(size)}"

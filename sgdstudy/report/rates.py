@@ -18,6 +18,8 @@ def long_run_slope(run: Run, metric: str) -> float | None:
     if metric.startswith("averaged") and run.info.constants.mu:
         return -1.0
     e = Evidence(run)
+    if e.gamma and 2 * e.beta * e.mu <= 1:  # Such steps shrink too fast for the gap to follow.
+        return None
     halved = e.in_stages and e.eta[-1] < e.eta[0]
     power = 1.0 if e.gamma or halved else e.power
     return (

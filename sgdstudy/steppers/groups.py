@@ -32,7 +32,7 @@ blas_controller = cache(ThreadpoolController)
 
 
 def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> bool:
-    linear = isinstance(problem, Linear) and problem.loss.code != OWN and dtype == torch.float64
+    linear = isinstance(problem, Linear) and problem.usual_steps and problem.loss.code != OWN and dtype == torch.float64
     network = isinstance(problem, Classifier) and problem.built_in
     return (linear or network) and optimizer.built_in and device.type == "cpu"
 

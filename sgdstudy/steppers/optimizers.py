@@ -97,11 +97,25 @@ class Optimizer:
         """v in θ ← θ − ηv, by the textbook formula, from a torch optimiser's state after the update."""
         return None
 
+    def checked_heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        """`heading`, unless a subclass has changed the rule since that was written."""
+        latest = next(kind for kind in type(self).__mro__ if {"make", "update", "heading"} & vars(kind).keys())
+        return self.heading(direction, memory) if "heading" in vars(latest) else None
+
     def torch_memory(self) -> dict[str, Any]:
         return self.torch_optimizers[0].state.get(self.theta, {}) if self.torch_optimizers else {}
 
     def state_dict(self) -> list[Any]:
-        return [optimizer.state_dict() for optimizer in self.torch_optimizers] or list(self.memory)
+        """A subclass's tensors and numbers go along, whatever it calls them."""
+        if self.built_in:
+            return list(self.memory)
+        settings = {"theta", *(each.name for each in fields(self))}
+        own = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in settings and isinstance(value, Tensor | int | float)
+        }
+        return [*(optimizer.state_dict() for optimizer in self.torch_optimizers), {"own": own}]
 
     def arrays(self, state: list[Any]) -> list[Tensor]:
         """Of a built-in rule's `state_dict`. Version 0.1.0 saved a torch optimiser's."""
@@ -110,21 +124,14 @@ class Optimizer:
         return state
 
     def load_state_dict(self, state: list[Any]) -> None:
+        if state and isinstance(state[-1], dict) and "own" in state[-1]:
+            for name, value in state[-1]["own"].items():
+                setattr(self, name, value.to(self.theta.device, copy=True) if isinstance(value, Tensor) else value)
+            state = state[:-1]
         for optimizer, own in zip(self.torch_optimizers, state, strict=False):
             optimizer.load_state_dict(own)
         for kept, saved in zip(self.memory, [] if self.torch_optimizers else self.arrays(state), strict=False):
             kept.copy_(saved)
-
-
-@dataclass
-class SGD(Optimizer):
-    """θ ← θ − ηg."""
-
-    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
-        return torch.optim.SGD(parameters, lr=lr)
-
-    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
-        return direction
 
 
 @dataclass
@@ -138,6 +145,17 @@ class Elementwise(Optimizer):
         self.theta.grad = direction
         self.torch_optimizers[0].param_groups[0]["lr"] = lr
         self.torch_optimizers[0].step()
+
+
+@dataclass
+class SGD(Elementwise):
+    """θ ← θ − ηg."""
+
+    def make(self, parameters: list[Any], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, lr=lr)
+
+    def heading(self, direction: Tensor, memory: dict[str, Any]) -> Tensor | None:
+        return direction
 
 
 def require_decay(name: str, value: Any) -> None:
@@ -178,7 +196,7 @@ class Adam(Elementwise):
     code, remembers = rules.ADAM, ("exp_avg", "exp_avg_sq")
 
     def constants(self) -> tuple[float, float, float]:
-        return float(self.beta1), float(self.beta2), float(self.eps)
+        return float(self.beta1), float(self.beta2), max(float(self.eps), torch.finfo(self.theta.dtype).tiny)
 
     def gains(self, updates: Any) -> list[Any]:
         return [1 / (1 - beta**updates) for beta in (self.beta1, self.beta2)]

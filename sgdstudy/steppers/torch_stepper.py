@@ -77,7 +77,7 @@ class TorchStepper(Stepper):
 
     def heading_sq(self, chunk: Chunk) -> Tensor | None:
         rule = self.optimizer
-        heading = self.heading if rule.built_in else rule.heading(self.heading, rule.torch_memory())
+        heading = self.heading if rule.built_in else rule.checked_heading(self.heading, rule.torch_memory())
         return None if heading is None else norm_sq(heading)
 
     def state_dict(self) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class ProblemSource(Source):
             return {}
         parameters, state = trainable(module.network), module.trainer.optimizers[0].state
         parts = zip(self.gradient[0].split([p.numel() for p in parameters]), parameters, strict=True)
-        headings = [module.study.optimizer.heading(part.view_as(p), state.get(p, {})) for part, p in parts]
+        headings = [module.study.optimizer.checked_heading(part.view_as(p), state.get(p, {})) for part, p in parts]
         if any(heading is None for heading in headings) or "16-true" in module.trainer.precision:
             return {}
         length_sq = torch.stack([heading.square().sum() for heading in headings if heading is not None]).sum()

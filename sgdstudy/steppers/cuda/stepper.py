@@ -27,7 +27,7 @@ class TritonStepper(Stepper):
 
     @staticmethod
     def suits(problem: Problem, plan: Plan) -> bool:
-        linear = isinstance(problem, Linear) and problem.loss.code in (SQUARED, BINARY) and not problem.sparse
+        linear = isinstance(problem, Linear) and problem.loss.code in (SQUARED, BINARY) and problem.capturable
         fits = problem.size <= MAX_WIDTH and plan.batch.max() <= MAX_BATCH
         return bool(linear and fits and not gpu.triton_fault())
 
