@@ -18,6 +18,7 @@ hydra:
         python scripts/tune.py target=0.01                    what each batch needs, and the critical batch
         python scripts/tune.py steps=2000 schedule=constant,cosine batch=8,64
 
+      A target is a share of the first gap, or for a network a training loss.
       The other keys are those of the train command. Name the folder with hydra.run.dir=DIR.
 
       $APP_CONFIG_GROUPS

@@ -182,3 +182,14 @@ def test_seeds_run_in_groups_when_memory_is_short(monkeypatch):
     whole = train()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000, 1000))
     assert_same_tables(train(), whole)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(
+    ("kind", "goal"), [("binary", {"steps": 200}), ("mlp", {"steps": 50}), ("ridge", {"target": 0.05})]
+)
+def test_a_search_finds_the_same_on_the_gpu(kind, goal):
+    settings = goal | {"schedule": schedules.Constant(), "batch": 4, "dtype": "float64", "seeds": 8}
+    cpu, gpu = (sgdstudy.tune(make_problem(kind), device=each, **settings).summary["best"] for each in ("cpu", "cuda"))
+    assert (gpu["lr"], gpu["gap"]) == pytest.approx((cpu["lr"], cpu["gap"]), rel=1e-6)

@@ -53,6 +53,17 @@ def test_the_critical_batch_of_ridge(number):
     assert found["value"] / 1.3 < found["interval"][0] < found["value"] < found["interval"][1] < 1.3 * found["value"]
 
 
+def test_the_critical_batch_is_never_extrapolated_silently():
+    problem, target = brute_force.ridge_case(2)
+    usual, few = (sgdstudy.tune(problem, target=target, batch=batch).summary for batch in ([128, 256, 512], [8]))
+    assert few["critical_batch"]["value"] == pytest.approx(usual["critical_batch"]["value"], rel=0.15)
+    assert all(row["steps_interval"][0] <= row["steps"] <= row["steps_interval"][1] for row in few["batches"])
+    places = [
+        sgdstudy.tune(make_problem("binary", n=20), target=each).summary["critical_batch"] for each in (0.95, 1e-3)
+    ]
+    assert [each["beside_those_tried"] for each in places] == ["below", "above"]
+
+
 def test_best_keeps_the_automatic_offset_and_other_seeds():
     problem = make_problem("ridge")
     run = sgdstudy.train(problem, schedules.Inverse("best"), batch=4, steps=2000)
@@ -109,7 +120,7 @@ def run_tune(*arguments):
     "arguments",
     [
         ["problem=ridge", "steps=300", "schedule=inverse"],
-        ["samples=2000", "schedule=constant,linear", "batch=8,32", "problem.l2=0.01"],
+        ["samples=2000", "schedule=constant,linear", "schedule.hold=0.5", "batch=8,32", "problem.l2=0.01"],
         ["problem=mlp", "data.rows=200", "seeds=4", "target=0.5", "batch=4,32"],
     ],
 )
@@ -138,6 +149,8 @@ def test_the_printed_command_gives_the_printed_gap(arguments, tmp_path, capsys):
         (["target=0.1", "schedule=cosine"], "constant steps"),
         (["schedule.lr=0.1"], "chooses the step"),
         (["samples=0"], "at least 1"),
+        (["samples=10", "batch=64"], "more than 10 samples"),
+        (["optimizer=sgd,adam"], "only schedule and batch"),
         (["batch=0"], "at least 1"),
         (["targt=0.1"], "Did you mean target"),
     ],

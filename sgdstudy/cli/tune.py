@@ -33,6 +33,14 @@ def candidates(command: Command, key: str) -> list[str]:
     return [each.get_value_element_as_str() for each in given]
 
 
+def suited(command: Command, overrides: list[str], name: str, names: list[str]) -> list[str]:
+    """For the schedule `name`: without the keys that only the other schedules have."""
+    keys = {
+        each: {f"schedule.{key}" for key in command.compose([f"schedule={each}"]).schedule} for each in {name, *names}
+    }
+    return [text for text in overrides if key_of(text) not in set.union(*keys.values()) - keys[name]]
+
+
 def train_command(command: Command, names: dict[type, str], study: "Study") -> str:
     """The user's own settings, and those that the search chose."""
     chosen, name = study.schedule, names.get(type(study.schedule), type(study.schedule).__name__.lower())
@@ -40,7 +48,8 @@ def train_command(command: Command, names: dict[type, str], study: "Study") -> s
         {"schedule.offset": chosen.offset} if hasattr(chosen, "offset") else {}
     )
     own |= {"batch": "full" if study.full else study.batch, "steps": study.steps}
-    kept = [text for text in command.overrides if key_of(text) not in (*GOALS, *own) and not text.startswith("hydra.")]
+    overrides = suited(command, command.overrides, name, list(names.values()))
+    kept = [text for text in overrides if key_of(text) not in (*GOALS, *own) and not text.startswith("hydra.")]
     start, length = command.prefix(), len(program())
     start[length - 1] = "train".join(start[length - 1].rsplit("tune", 1))
     return shlex.join([*start, *kept, *(f"{key}={value}" for key, value in own.items())])
@@ -54,8 +63,14 @@ def dispatch(arguments: list[str]) -> int:
     for text in command.overrides:
         if why := REFUSED.get(key_of(text)) or REFUSED.get(key_of(text).partition(".")[0]):
             raise InputError(f"{text} is not for this command. {why} Leave it out.")
+    for each in command.parse(command.overrides):
+        if each.is_sweep_override() and each.key_or_group not in ("schedule", "batch"):
+            raise InputError(
+                f"{each.input_line} gives several values, and only schedule and batch may. Search once for each."
+            )
     shared = [text for text in command.overrides if key_of(text) not in ("schedule", "batch")]
-    chosen = {name: command.compose([f"schedule={name}", *shared]) for name in candidates(command, "schedule")}
+    asked = candidates(command, "schedule")
+    chosen = {name: command.compose([f"schedule={name}", *suited(command, shared, name, asked)]) for name in asked}
     config = next(iter(chosen.values())) if chosen else command.compose(shared)
     batches = [select(command.compose([f"batch={text}"]), "batch") for text in candidates(command, "batch")]
 

@@ -113,7 +113,16 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
             line for i, (stage, found) in enumerate(stages.items()) for line in lines(found, f"{stage} of training", i)
         ]
         own += lines(distinct, "middle, without repeats", 3, "V(n−b)/(b(n−1))")
-        outcome.charts.append(Chart(slug("batch_variance", label), label, X, Y, own, "Dashed lines are φV."))
+        outcome.charts.append(
+            Chart(
+                slug("batch_variance", label),
+                label,
+                X,
+                Y,
+                own,
+                "Dashed lines are predicted, from the variance V of one of the n rows' gradients.",
+            )
+        )
         outcome.numbers = outcome.numbers or stages["middle"] | {"problem": label, "problems": {}}
         outcome.numbers["problems"][label] = stages | {"distinct": distinct}
     return outcome

@@ -51,20 +51,24 @@ def change_between(start: float, end: float) -> str:
     if not start > 0 < end:
         return ""
     direction, factor = "lower" if end < start else "higher", max(start / end, end / start)
+    if factor < 1.005:
+        return "hardly changed"
     return f"{number(factor, 2)} times {direction}" if factor > 2 else f"{abs(end / start - 1):.0%} {direction}"
 
 
 def progress_tiles(run: Run) -> list[Tile]:
     convex, tiles = run.info.problem.convex, []
     name, label = ("suboptimality", "Gap to the least loss") if convex else ("loss", "Training loss")
+    label += "" if convex or run.info.constants.f_star else ", which is the gap here"
     start, end = first(run, name), run.final(name)[0]
     if run.status == DIVERGED:
         return [Tile(label, f"{number(start)} → diverged", tone=BAD)]
     if not math.isnan(start):
         change = change_between(start, end)
         loss = f"; the loss went from {number(first(run, 'loss'))} to {number(run.final('loss')[0])}" if convex else ""
+        shown = number(start, 3 if end < 0.9 * start else 4)
         rounding = convex and end <= run.smallest_gap
-        value = f"{number(start)} → {'0, to rounding' if rounding else final_value(run, name)}"
+        value = f"{shown} → {'0, to rounding' if rounding else final_value(run, name)}"
         tiles.append(Tile(label, value, (("" if rounding else change) + loss).removeprefix("; ")))
     if not math.isnan(before := first(run, "heldout_accuracy")):
         value = f"{percent(before)} → {final_value(run, 'heldout_accuracy')}"
@@ -72,17 +76,25 @@ def progress_tiles(run: Run) -> list[Tile]:
     return tiles
 
 
+def wrong_f_star(run: Run) -> bool:
+    """A network's is the user's own setting, so it is no fault of the theory."""
+    return not run.info.problem.convex and getattr(run.info.facts.get("phase"), "value", "") == "below_f_star"
+
+
 def theory_tile(run: Run) -> list[Tile]:
     claims = {claim.id: claim for claim in run.info.claims}
     if not claims:
         return []
+    if wrong_f_star(run):
+        return [Tile("Theory", "Cannot be checked", "It needs a problem.f_star that is below the loss.", DOUBT)]
     if any(claim.verdict == VIOLATED for claim in claims.values()):
         return [Tile("Theory", "Contradicted", f"Checks: {tally(claims.values())}.", BAD)]
     counts, predicted = f"Checks: {tally(claims.values()) or 'none'}.", claims.get("prediction")
     ratios = [claims[name].numbers.get("final_ratio") for name in ON_THE_GAP & claims.keys()]
-    if tightest := max((ratio for ratio in ratios if ratio and ratio < 1), default=0):
-        ends = "close to it" if tightest > 0.8 else f"{number(1 / tightest, 2)} times too high"
-        counts = f"The tightest bound ends {ends}. {counts}"
+    tightest = max((ratio for ratio in ratios if ratio and ratio < 1), default=0)
+    if tightest and run.final("suboptimality")[0] > run.smallest_gap:
+        ends = "close to it" if tightest > 0.8 else f"{number(1 / tightest, 2)} times above it"
+        counts = f"The tightest bound holds, and ends {ends}. {counts}"
     if run.status == DIVERGED and "divergence" in claims and claims["divergence"].verdict == CONSISTENT:
         return [
             Tile(
@@ -112,7 +124,7 @@ def run_lead(run: Run) -> Lead:
     with np.errstate(all="ignore"):
         lead = ending(run)
         lead.tiles = [*progress_tiles(run), *rate_tile(run), *theory_tile(run)]
-    violated = [claim for claim in run.info.claims if claim.verdict == VIOLATED]
+    violated = [claim for claim in run.info.claims if claim.verdict == VIOLATED and not wrong_f_star(run)]
     lead.alerts = [f"“{name_of(claim.id)}” is violated. {in_one_style(claim.reason)}" for claim in violated[:2]]
     if violated and lead.tone != BAD:
         lead.tone, lead.verdict = BAD, f"{lead.verdict}, but the theory is contradicted"

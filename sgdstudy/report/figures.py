@@ -60,7 +60,7 @@ def parts_chart(run: Run) -> list[Chart]:
     gap, start = run.steps["expected_suboptimality"], run.steps["expected_start_suboptimality"]
     parts = {"left from the start": start, "due to noise": gap - start}
     lines = [measured(run, "suboptimality"), *expected(run, "suboptimality")]
-    for colour, (label, part) in enumerate(parts.items(), 1):
+    for colour, (label, part) in enumerate(parts.items(), 2):
         shown = part.where(part > max(gap.min() / 100, run.smallest_gap))
         lines.append(Line(label, run.steps["step"], shown, kind="theory", colour=colour))
     caption = (

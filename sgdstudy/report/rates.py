@@ -79,4 +79,6 @@ def rate_tile(run: Run) -> list[Tile]:
         predicted = predicted_slope(run, GAP)
         beside = f"predicted {fixed(predicted, 2)}" if predicted is not None else "no rate is predicted"
         notes.append(f"Its late log-log slope is {fixed(fit.value, 2)}; {beside}.")
+    if (run.info.exact_curve_skipped or "").startswith("The prediction was skipped"):
+        notes.append("Set measure.exact_curve=true to predict one.")
     return [Tile("How fast", value, " ".join(notes))]

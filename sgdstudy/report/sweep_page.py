@@ -9,6 +9,7 @@ from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
 from sgdstudy.report.names import name_of
 from sgdstudy.report.numbers import counted, in_one_style, number, percent, with_error
 from sgdstudy.report.pooling import Pool, pools
+from sgdstudy.report.wording import data_name
 from sgdstudy.runs.ownership import FIGURES
 from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.statistics import standard_error, within_noise
@@ -42,6 +43,11 @@ def unfair(sweep: Sweep) -> str:
     return ""
 
 
+def final_name(sweep: Sweep) -> str:
+    """A network's gap from 0 is its loss."""
+    return "gap" if any(run.info.problem.convex or run.info.constants.f_star for run in sweep.runs.values()) else "loss"
+
+
 def label(each: Pool) -> str:
     return each.label(each.values) or "all seeds"
 
@@ -56,7 +62,7 @@ def sweep_lead(sweep: Sweep, ranked: list[Pool]) -> Lead:
     else:
         best, *others = finished
         tied = [label(each) for each in others if within_noise(each.gaps[-1], best.gaps[-1])]
-        sentence = f"It ends at a gap of {with_error(*best.final)}"
+        sentence = f"It ends at a {final_name(sweep)} of {with_error(*best.final)}"
         if tied:
             sentence += f", within noise of {'; '.join(tied) if len(tied) <= 3 else counted(len(tied), 'other')}"
         elif others:
@@ -65,7 +71,7 @@ def sweep_lead(sweep: Sweep, ranked: list[Pool]) -> Lead:
             sentence += ". The runs saw different numbers of samples, so this says nothing of cost"
         if best.gaps.shape[1] < 2:
             sentence += ". With one seed the order may be chance"
-        lead = Lead(GOOD, f"Lowest gap: {label(best)}", sentence + ".")
+        lead = Lead(GOOD, f"Lowest {final_name(sweep)}: {label(best)}", sentence + ".")
     lead.sentence += f" Checks of the theory: {counts}." if (counts := tally(claim for _, claim in claims)) else ""
     alerts = [f"{name} failed: {message}" for name, message in sweep.failures.items()]
     alerts += [f"{name} violates “{name_of(claim.id)}”." for name, claim in claims if claim.verdict == VIOLATED]
@@ -86,7 +92,7 @@ def ranking(sweep: Sweep, ranked: list[Pool]) -> list[Section]:
         "Rank",
         "Run",
         "First step size",
-        "Final gap",
+        f"Final {final_name(sweep)}",
         "Beside the first",
         *["Held-out accuracy"] * has_accuracy,
         "Ended",
@@ -142,6 +148,10 @@ def ranked_pools(sweep: Sweep) -> list[Pool]:
 
 def write_sweep_report(sweep: Sweep) -> None:
     ranked, over = ranked_pools(sweep), f" over {', '.join(sweep.swept)}" if sweep.swept else ""
+    problems = {
+        f"{run.info.config.problem['name']} on {data_name(run.info.config.data)}" for run in sweep.runs.values()
+    }
+    over += f": {problems.pop()}" if len(problems) == 1 else ""
     with np.errstate(all="ignore"):
         sections = [*ranking(sweep, ranked), *sweep_sections(sweep), *each_run(sweep)]
         page = Page(

@@ -20,7 +20,10 @@ TRIALS = (
 def title(tuning: Tuning) -> str:
     config = tuning.summary["config"]
     ((kind, value),) = config["goal"].items()
-    goal = f"a target of {number(value)}" if kind == "target" else f"{number(value, 9)} {kind}"
+    aim = (
+        f"{number(value)} times the first gap" if tuning.summary["problem"]["convex"] else f"a loss of {number(value)}"
+    )
+    goal = aim if kind == "target" else f"{number(value, 9)} {kind.removesuffix('s' * (value == 1))}"
     problem = f"{config['problem']['name']} on {data_name(config['data'])}"
     return f"A search for {goal}: {problem}, with {config['optimizer']['name']}"
 
@@ -48,6 +51,8 @@ def budget_lead(tuning: Tuning) -> Lead:
     )
     if quickest["steps"] < best["steps"]:
         sentence += f" {choice(quickest)} does as well in {counted(quickest['steps'], 'step')}."
+    if tuning.summary["config"]["seeds"] < 2 and best["batch"] != "full":
+        sentence += " With one seed the order may be chance."
     verdict = f"Use {best['schedule']} with a step of {number(best['lr'])} at batch {best['batch']}"
     return Lead(GOOD, verdict, sentence, command=best["command"])
 
@@ -57,17 +62,18 @@ def target_lead(tuning: Tuning) -> Lead:
     low, high = (number(each) for each in critical["interval"])
     verdict = f"The critical batch is about {number(critical['value'], 2)}"
     sentence = f"Its 95% interval is {low} to {high}. A much larger batch at most halves the steps."
-    if critical["below_all"] or len(rows) < 2:
-        verdict = (
-            f"The critical batch is at most {rows[0]['batch']}" if len(rows) > 1 else "Only the largest batch got there"
+    if critical["beside_those_tried"] == "below":
+        verdict, sentence = (
+            f"The critical batch is at most {rows[0]['batch']}",
+            "No batch halves the steps that it needs.",
         )
-        sentence = (
-            "No batch halves the steps that this one needs."
-            if len(rows) > 1
-            else "Raise the target to compare batches."
+    elif critical["beside_those_tried"] == "above":
+        verdict, sentence = (
+            "Gains last up to the largest batch",
+            "Each smaller batch needs over twice its steps, or never gets there.",
         )
     level = f"a {final_name(tuning)} of {number(tuning.summary['target_gap'])}"
-    sentence += f" {choice(best)} reaches {level} in about {counted(best['steps'], 'step')}."
+    sentence += f" {choice(best)} reaches the target, {level}, in {counted(best['steps'], 'step')} on average."
     return Lead(GOOD, verdict, sentence, command=best["command"])
 
 
@@ -96,7 +102,7 @@ def table(tuning: Tuning) -> list[list[Any]]:
     if ranked:
         columns[f"Final {final_name(tuning)}"] = lambda row: with_error(row["gap"], row["gap_sem"])
     else:
-        columns["95% interval"] = lambda row: " to ".join(number(each) for each in row["steps_interval"])
+        columns["95% interval"] = lambda row: " to ".join(number(each, 9) for each in row["steps_interval"])
         columns["Samples"] = lambda row: f"{row['samples']:,}"
     for name, heading, style in (
         ("heldout_loss", "Held-out loss", with_error),
@@ -141,7 +147,7 @@ def charts(tuning: Tuning) -> list[Chart]:
         }
         batches = by_batch("gap_by_batch", f"Final {name} at the best step", f"final {name}", groups, "gap")
         return [gap_by_step(tuning), *([batches] if len(rows) > len(groups) else [])]
-    found, critical, fewest = [], summary["critical_batch"]["value"], np.mean(summary["batches"][-1]["steps_interval"])
+    found, critical, fewest = [], summary["critical_batch"]["value"], summary["batches"][-1]["crossing"]
     for key in ("steps", "samples"):
         chart = by_batch(
             f"{key}_by_batch", f"{key.title()} to reach the target", key, {"at the best step": summary["batches"]}, key

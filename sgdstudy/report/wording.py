@@ -7,6 +7,7 @@ from typing import Any
 from sgdstudy.metrics import FINALS, METRICS, MOST_POINTS
 from sgdstudy.report.numbers import counted, in_one_style, number, percent, with_error
 from sgdstudy.runs.run import Run
+from sgdstudy.runs.summary import OWN_LOOP
 
 Rows = list[tuple[str, str]]
 SYMBOLS = {"L": "L", "L_max": "L_max", "mu": "μ", "variance_at_optimum": "V(θ*)"}
@@ -26,7 +27,10 @@ def headline(run: Run) -> str:
     config, last = run.info.config, len(run.steps) - 1
     ending = f"in {run.info.seconds:.1f} s" if run.status == "finished" else f"at step {max(last, 0):,}"
     size = f"{counted(config.seeds, 'seed')} × {counted(config.steps, 'step')}"
-    return f"{config.problem['name']} on {data_name(config.data)}, {size}: {run.status} {ending}"
+    method = f"{config.rule} at batch {config.batch}"
+    if config.loop != OWN_LOOP:
+        method += f", {config.schedule['name']} steps from {number(config.schedule['lr'])}"
+    return f"{config.problem['name']} on {data_name(config.data)}, {method}, {size}: {run.status} {ending}"
 
 
 def setting(run: Run) -> Rows:

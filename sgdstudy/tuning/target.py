@@ -42,7 +42,7 @@ def crossing(at: np.ndarray, gaps: np.ndarray, level: float) -> float:
     if not len(below := np.flatnonzero(logs <= math.log(level))):
         return math.inf
     pair = [below[0], max(0, below[0] - 1)]
-    return float(np.interp(math.log(level), logs[pair], at[pair]))
+    return max(1.0, float(np.interp(math.log(level), logs[pair], at[pair])))
 
 
 def measured_steps(first: float, last: int) -> np.ndarray:
@@ -121,7 +121,10 @@ class Race:
         return Reached(study, needed, np.min(list(found.values()), axis=0)[1:].clip(max=at[-1]))
 
     def run(self, batches: Sequence[int | str]) -> list[Reached]:
-        """By rising batch, and last the largest, which needs the fewest steps. With no `batches`, powers of two."""
+        """By rising batch, and last the largest, which needs the fewest steps.
+
+        The `batches`, by default 1 to 64, are doubled and halved until the critical one lies among them.
+        """
         problem = self.bench.problem
         top: int | str = "full" if problem.convex or problem.n <= LARGEST_NETWORK_BATCH else LARGEST_NETWORK_BATCH
         if not (fastest := self.reach(top, 64, None)):
@@ -130,20 +133,32 @@ class Race:
                 "can afford. Raise the target."
             )
         largest = fastest.study.batch
-        sizes = sorted({int(b) for b in batches if b != "full"}) or [2**k for k in range((largest - 1).bit_length())]
-        middle = min(int(np.searchsorted(sizes, 64)), len(sizes) - 1)
         found: dict[int, Reached] = {}
-        for run in (sizes[middle:], sizes[:middle][::-1]):
-            last = found.get(sizes[middle], fastest) if sizes else fastest
-            for batch in run:
-                shrink = min(1.0, batch / last.study.batch) if last is not fastest else 1.0
-                if reached := self.reach(batch, last.steps / shrink, last.study.schedule.lr * shrink):
-                    last = found[batch] = reached
-                if not batches and (
-                    not reached if batch < sizes[middle] else reached and last.steps < 1.2 * fastest.steps
-                ):
-                    break
-        return [*(found[batch] for batch in sorted(found) if batch != top), fastest]
+
+        def add(batch: int, near: Reached) -> Reached | None:
+            shrink = 1.0 if near is fastest else min(1.0, batch / near.study.batch)
+            if reached := self.reach(batch, near.steps / shrink, near.study.schedule.lr * shrink):
+                found[batch] = reached
+            return reached
+
+        sizes = sorted({int(b) for b in batches if b not in ("full", top)}, reverse=True)
+        enough, last = 2.0 if sizes else 1.2, fastest
+        for batch in sizes or [2**k for k in range(6, -1, -1) if 2**k < largest]:
+            if not (reached := add(batch, last)):
+                break  # A smaller batch would not get there either.
+            last = reached
+        batch = max([*found, *sizes], default=64)
+        while 2 * batch < largest and (batch not in found or found[batch].steps > enough * fastest.steps):
+            add(2 * batch, found.get(batch, fastest))
+            batch *= 2
+        while (
+            found
+            and (batch := min(found)) > 1
+            and found[batch].steps < 2 * fastest.steps
+            and add(batch // 2, found[batch])
+        ):
+            pass
+        return [*(found[batch] for batch in sorted(found)), fastest]
 
 
 def twice_the_fewest(inverse_batch: np.ndarray, steps: np.ndarray) -> float:
@@ -160,8 +175,6 @@ def critical_batch(found: list[Reached]) -> Row:
     blur = np.random.default_rng(0).lognormal(0, OWN_ERROR, (RESAMPLES, len(found)))
     others = [twice_the_fewest(inverse, steps) for steps in blur * np.transpose([each.resampled for each in found])]
     low, high = np.percentile(others, [2.5, 97.5])
-    return {
-        "value": value,
-        "interval": [min(low, value), max(high, value)],
-        "below_all": found[0].steps < 2 * found[-1].steps,
-    }
+    twice = 2 * found[-1].steps
+    place = "above" if len(found) < 2 or found[-2].steps > twice else "below" if found[0].steps < twice else "among"
+    return {"value": value, "interval": [min(low, value), max(high, value)], "beside_those_tried": place}

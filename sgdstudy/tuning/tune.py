@@ -45,7 +45,7 @@ def level_of(bench: Bench, target: float) -> float:
     if not 100 * study.smallest_gap < level < first:
         low, high = 100 * study.smallest_gap, first
         rule = (
-            f"a share of the first gap, from {low / first:.2g} to below 1"
+            f"a share of the first gap, above {1.1 * low / first:.2g} and below 1"
             if problem.convex
             else f"a loss above problem.f_star and below the first loss, {high + problem.constants.f_star:.4g}"
         )
@@ -57,9 +57,9 @@ def to_target(bench: Bench, target: float, batches: list[Any]) -> tuple[Study, R
     level = level_of(bench, target)
     found = Race(bench, level).run(batches)
     critical, rows = critical_batch(found), []
-    for study, _, resampled in found:
+    for study, steps, resampled in found:
         row = outcome(study, trial(study, study.seed, study.seeds, snapshots=True))
-        rows.append(row | {"steps_interval": np.percentile(resampled, [2.5, 97.5])})
+        rows.append(row | {"steps_interval": np.ceil(np.percentile(resampled, [2.5, 97.5])), "crossing": steps})
     best = min(range(len(found)), key=lambda i: abs(math.log(found[i].study.batch / critical["value"])))
     return found[best].study, {"best": rows[best], "target_gap": level, "critical_batch": critical, "batches": rows}
 
@@ -88,7 +88,7 @@ def tune(
 
     `schedule` and `batch` name the candidates. Nothing is written unless `out` names a folder.
     """
-    started, batches = time.perf_counter(), listed(batch)
+    started, batches = time.perf_counter(), list(dict.fromkeys(listed(batch)))
     goals = {"steps": None if steps == AUTO else steps, "samples": samples, "epochs": epochs, "target": target}
     goal = {name: value for name, value in goals.items() if value is not None}
     if len(goal) > 1:
@@ -107,6 +107,10 @@ def tune(
         samples = math.ceil(require_number("epochs", epochs) * problem.n)
     if samples is not None:
         samples = require_integer("samples", samples)
+        if large := [each for each in batches if (problem.n if each == "full" else each) > samples]:
+            raise InputError(
+                f"One step at batch={large[0]} is more than {samples:,} samples. Lower it, or raise the budget."
+            )
     if target is not None and any(type(each) is not Constant for each in schedules):
         raise InputError("target= compares batches at constant steps. Leave out schedule, or give steps= or samples=.")
     if samples and any(isinstance(each, StagedBatch) for each in schedules):
