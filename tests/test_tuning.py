@@ -151,6 +151,7 @@ def test_the_printed_command_gives_the_printed_gap(arguments, tmp_path, capsys):
         (["samples=0"], "at least 1"),
         (["samples=10", "batch=64"], "more than 10 samples"),
         (["optimizer=sgd,adam"], "only schedule and batch"),
+        (["problem=mlp", "problem.f_star=1", "steps=100"], "below problem.f_star=1"),
         (["batch=0"], "at least 1"),
         (["targt=0.1"], "Did you mean target"),
     ],

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sgdstudy.errors import InputError
 from sgdstudy.plan import MEASURED, SNAPSHOT
 from sgdstudy.steppers.groups import ReplicaGroups
 from sgdstudy.training import devices, sizing
@@ -67,13 +68,15 @@ def trial(
     curves: Curves = {GAP: np.empty((0, seeds))}
     with closing(measurements(study, seed, seeds, at, SNAPSHOT if snapshots else MEASURED, looks)) as blocks:
         for block in blocks:
+            if not study.problem.convex and (block[GAP] < -study.smallest_gap).any():
+                f_star = study.problem.constants.f_star
+                raise InputError(f"The loss falls below problem.f_star={f_star:g}, so gaps rank nothing. Lower it.")
             curves = {name: np.vstack([curves.get(name, values[:0]), values]) for name, values in block.items()}
             for name in {GAP, AVERAGED} & curves.keys():
                 curves[name] = np.where(np.isfinite(curves[name]), np.maximum(curves[name], study.smallest_gap), np.inf)
             if enough and enough(curves):
                 return curves
     lost = np.full((len(at) - len(curves[GAP]), seeds), np.inf)
-    return {
-        name: np.vstack([curves.get(name, lost[:0]), lost])
-        for name in {*curves, *([AVERAGED] * snapshots * study.problem.convex)}
-    }
+    if snapshots and study.problem.convex:
+        curves.setdefault(AVERAGED, lost[:0])
+    return {name: np.vstack([values, lost]) for name, values in curves.items()}
