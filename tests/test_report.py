@@ -177,7 +177,7 @@ def test_a_batch_sweep_shows_the_law_and_pools_seeds(tmp_path):
     found = pools(sweep)
     assert [pool.gaps.shape[1] for pool in found] == [32] * 3
     assert found[0].final[0] == pytest.approx(sweep.table["suboptimality"][:2].mean())
-    charts = {chart.name: chart for section in sweep_sections(sweep) for chart in section.charts}
+    charts = {chart.name: chart for section in sweep_sections(pools(sweep)) for chart in section.charts}
     slopes = [
         float(re.search(r"slope −([\d.]*\d)", charts[name].caption)[1]) for name in ("batch_variance", "floor_per_lr")
     ]
@@ -192,7 +192,7 @@ def test_a_step_sweep_compares_schedules_at_their_best(tmp_path):
         ({"schedule": name, "schedule.lr": lr}, {"schedule": kinds[name](lr)}) for name in kinds for lr in steps[name]
     ]
     sweep = make_sweep(tmp_path, grid, steps=500, batch=4, seeds=8)
-    best, other = sweep_sections(sweep)[-1].table[1:]
+    best, other = sweep_sections(pools(sweep))[-1].table[1:]
     assert (best[0], best[1], best[3]) == ("schedule=constant", "0.02", "")
     assert other[3] == "On the grid's edge: add larger steps."
     write_sweep_report(sweep)
@@ -227,7 +227,7 @@ def test_a_best_step_past_the_optimum_is_not_told_to_grow(tmp_path):
     grid = [({"schedule.lr": lr}, {"schedule": schedules.Constant(lr)}) for lr in (1e-5, 1e-4, 0.1)]
     settings = {"steps": 500, "batch": 4, "seeds": 32}
     sweep = make_sweep(tmp_path, grid, **settings)
-    (row,) = sweep_sections(sweep)[-1].table[1:]
+    (row,) = sweep_sections(pools(sweep))[-1].table[1:]
     assert row[1] == "0.1" and row[3].endswith("try steps between 0.0001 and 0.1.")
     between = sgdstudy.train(make_problem("ridge"), schedules.Constant(0.02), **settings)
     assert between.final("suboptimality")[0] < sweep.table["suboptimality"].min() / 2

@@ -7,6 +7,7 @@ import secrets
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from string import Template
@@ -76,6 +77,21 @@ def write_utf8() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def run_command(dispatch: Callable[[list[str]], int]) -> None:
+    """Exit with the status of `dispatch`. Bad input ends in its message, with no traceback."""
+    write_utf8()
+    try:
+        sys.exit(dispatch(sys.argv[1:]))
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def key_of(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
 
 
 def program() -> list[str]:

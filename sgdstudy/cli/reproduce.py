@@ -4,13 +4,12 @@ import copy
 import inspect
 import re
 import shlex
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgdstudy.cli import launch_errors as explain
-from sgdstudy.cli.launch import Command, make_folder, select, write_utf8
+from sgdstudy.cli.launch import Command, key_of, make_folder, run_command, select
 from sgdstudy.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def problem_configs(command: Command, defaults: Any, asked: list[str]) -> list[A
     defaults = defaults if isinstance(defaults, dict) else dict.fromkeys(defaults)
     chosen = [text.partition("=")[2] for text in asked if text.startswith("problem=")]
     names = chosen[-1:] or list(defaults) or (["ridge"] if asked else [])
-    keys = {text.partition("=")[0].lstrip("+~") for text in asked}
+    keys = {key_of(text) for text in asked}
     configs = []
     for name in names:
         own = defaults.get(name) or []
@@ -83,8 +82,6 @@ def dispatch(arguments: list[str]) -> int:
 
     from sgdstudy.cli.terminal import console, print_links, print_rows
     from sgdstudy.experiments.results import in_order, require_room, write_results
-    from sgdstudy.report.names import labelled, without_ids
-    from sgdstudy.report.numbers import in_one_style
     from sgdstudy.runs.folder import TENSORBOARD
 
     folder = Path(str(select(config, "hydra.run.dir")))
@@ -97,15 +94,7 @@ def dispatch(arguments: list[str]) -> int:
                 results[name] = result = perform(*jobs[name])
             console.print(f"{name}: {result.outcome.verdict.replace('_', ' ')} ({result.seconds:.0f} s)", style="bold")
             shown = [each for each in result.outcome.findings if chosen or each.verdict != "consistent"]
-            print_rows(
-                [
-                    (
-                        f"  {each.verdict.replace('_', ' ')}",
-                        in_one_style(without_ids(f"{labelled(each.name)}. {each.reason}")),
-                    )
-                    for each in shown
-                ]
-            )
+            print_rows([(f"  {each.verdict.replace('_', ' ')}", each.sentence) for each in shown])
     finally:  # What is done is kept, whatever stops the rest.
         if results:
             write_results(
@@ -121,10 +110,4 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    write_utf8()
-    try:
-        sys.exit(dispatch(sys.argv[1:]))
-    except InputError as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(dispatch)

@@ -88,7 +88,8 @@ def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -
     from sgdstudy.cli.report import write_report
     from sgdstudy.cli.terminal import print_links
     from sgdstudy.metrics import FINALS
-    from sgdstudy.report.sweep_page import ranked_pools, sweep_lead
+    from sgdstudy.report.pooling import pools
+    from sgdstudy.report.sweep_page import by_rank, sweep_lead
     from sgdstudy.runs.sweep import load_sweep
 
     for name, error in errors.items():
@@ -106,7 +107,7 @@ def summarise(folder: Path, errors: dict[str, str | None], launcher: Launcher) -
         if name in failures or name in ended:
             print(line(name, width, failures.get(name) or sweep.runs[name].only(*FINALS)))
     write_report(sweep)
-    lead = sweep_lead(sweep, ranked_pools(sweep))
+    lead = sweep_lead(sweep, by_rank(pools(sweep)))
     print(f"\n{lead.verdict}. {lead.sentence}")
     print_links(folder, folder)
     if failed:

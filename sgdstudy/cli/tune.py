@@ -1,11 +1,11 @@
 """`sgdstudy-tune`: search for the best schedule, step and batch, and print the command that uses them."""
 
 import shlex
-import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sgdstudy.cli.launch import Command, make_folder, program, remove_unused, select, write_utf8
+from sgdstudy.cli.launch import Command, key_of, make_folder, program, remove_unused, run_command, select
 from sgdstudy.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,10 +21,6 @@ REFUSED = {
 }
 
 
-def key_of(text: str) -> str:
-    return text.partition("=")[0].lstrip("+~")
-
-
 def candidates(command: Command, key: str) -> list[str]:
     """The values of `key=a,b`, as typed."""
     given = [each for each in command.parse(command.overrides) if each.key_or_group == key][-1:]
@@ -33,12 +29,14 @@ def candidates(command: Command, key: str) -> list[str]:
     return [each.get_value_element_as_str() for each in given]
 
 
-def suited(command: Command, overrides: list[str], name: str, names: list[str]) -> list[str]:
+def schedule_keys(command: Command, names: Iterable[str]) -> dict[str, set[str]]:
+    return {name: {f"schedule.{key}" for key in command.compose([f"schedule={name}"]).schedule} for name in names}
+
+
+def suited(overrides: list[str], name: str, keys: dict[str, set[str]]) -> list[str]:
     """For the schedule `name`: without the keys that only the other schedules have."""
-    keys = {
-        each: {f"schedule.{key}" for key in command.compose([f"schedule={each}"]).schedule} for each in {name, *names}
-    }
-    return [text for text in overrides if key_of(text) not in set.union(*keys.values()) - keys[name]]
+    foreign = set.union(*keys.values()) - keys[name]
+    return [text for text in overrides if key_of(text) not in foreign]
 
 
 def train_command(command: Command, names: dict[type, str], study: "Study") -> str:
@@ -47,8 +45,8 @@ def train_command(command: Command, names: dict[type, str], study: "Study") -> s
     own = {"schedule": name, "schedule.lr": chosen.lr} | (
         {"schedule.offset": chosen.offset} if hasattr(chosen, "offset") else {}
     )
-    own |= {"batch": "full" if study.full else study.batch, "steps": study.steps}
-    overrides = suited(command, command.overrides, name, list(names.values()))
+    own |= {"batch": study.batch_setting, "steps": study.steps}
+    overrides = suited(command.overrides, name, schedule_keys(command, {name, *names.values()}))
     kept = [text for text in overrides if key_of(text) not in (*GOALS, *own) and not text.startswith("hydra.")]
     start, length = command.prefix(), len(program())
     start[length - 1] = "train".join(start[length - 1].rsplit("tune", 1))
@@ -69,8 +67,8 @@ def dispatch(arguments: list[str]) -> int:
                 f"{each.input_line} gives several values, and only schedule and batch may. Search once for each."
             )
     shared = [text for text in command.overrides if key_of(text) not in ("schedule", "batch")]
-    asked = candidates(command, "schedule")
-    chosen = {name: command.compose([f"schedule={name}", *suited(command, shared, name, asked)]) for name in asked}
+    asked = schedule_keys(command, candidates(command, "schedule"))
+    chosen = {name: command.compose([f"schedule={name}", *suited(shared, name, asked)]) for name in asked}
     config = next(iter(chosen.values())) if chosen else command.compose(shared)
     batches = [select(command.compose([f"batch={text}"]), "batch") for text in candidates(command, "batch")]
 
@@ -102,10 +100,4 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    write_utf8()
-    try:
-        sys.exit(dispatch(sys.argv[1:]))
-    except InputError as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(dispatch)

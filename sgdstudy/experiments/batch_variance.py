@@ -15,7 +15,7 @@ from sgdstudy.report.charts import Chart, Line
 from sgdstudy.report.lead import Tile
 from sgdstudy.report.numbers import fixed
 from sgdstudy.sampling import Sampler
-from sgdstudy.theory.statistics import EQUALITY_ERRORS, Slope, fit_slope, standard_error
+from sgdstudy.theory.statistics import EQUALITY_ERRORS, fit_slope, standard_error
 from sgdstudy.training import devices
 from sgdstudy.verdicts import VIOLATED
 
@@ -102,12 +102,12 @@ def run(lab: Lab, steps: int, largest_batch: int) -> Outcome:
             distinct = curve(frozen["middle"], Sampler(problem.n, "distinct", seed), below_n, streams)
         judge(outcome, label, stages, distinct)
 
-        fit = Slope(stages["middle"]["slope"], *stages["middle"]["slope_interval"])
-        slope, low, high = (fixed(value, 3) for value in fit)
+        middle = stages["middle"]
+        slope, low, high = (fixed(value, 3) for value in (middle["slope"], *middle["slope_interval"]))
         outcome.tiles.append(Tile(label, f"Slope {slope}", f"95% interval {low} to {high}. The theory says −1."))
         last = colour == len(lab.problems) - 1
         headline.lines += lines(
-            stages["middle"], f"{label.split()[0]}: slope {slope} ({low} to {high})", colour, "predicted V/b" * last
+            middle, f"{label.split()[0]}: slope {slope} ({low} to {high})", colour, "predicted V/b" * last
         )
         own = [
             line for i, (stage, found) in enumerate(stages.items()) for line in lines(found, f"{stage} of training", i)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from sgdstudy.problems import Linear, Problem
 from sgdstudy.report.charts import Chart
 from sgdstudy.report.layout import Finding
@@ -65,7 +63,7 @@ class Outcome:
         """Whether the fit's interval comes within `tolerance` of the expected slope."""
         if fit is None:
             return self.observe(name, statement, False, "There are too few points above rounding to fit a slope.")
-        close = np.fmin(fit.low, fit.value) - tolerance <= expected <= np.fmax(fit.high, fit.value) + tolerance
+        close = fit.near(expected, tolerance)
         self.observe(name, statement, close, f"{fit.text()}, against {expected:.2f} ± {tolerance:g}.".replace("-", "−"))
 
     def claims(self, label: str, runs: Iterable[Run], *names: str) -> None:

@@ -9,8 +9,6 @@ from sgdstudy.errors import InputError
 from sgdstudy.experiments.lab import Outcome
 from sgdstudy.report.layout import Cell, Page, Section, write_page
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
-from sgdstudy.report.names import labelled, without_ids
-from sgdstudy.report.numbers import in_one_style
 from sgdstudy.runs.disk import as_json
 from sgdstudy.runs.folder import TENSORBOARD
 from sgdstudy.runs.ownership import EXPERIMENTS, FIGURES, RESULTS, require_free
@@ -56,7 +54,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 def tally(outcome: Outcome) -> str:
     """The first finding that sets the verdict, or a count if all agree."""
     if doubts := [each for each in outcome.findings if each.verdict == outcome.verdict != CONSISTENT]:
-        return in_one_style(without_ids(f"{labelled(doubts[0].name)}. {doubts[0].reason}"))
+        return doubts[0].sentence
     return f"All {len(outcome.findings)} checks agree."
 
 

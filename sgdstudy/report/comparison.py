@@ -9,8 +9,7 @@ from matplotlib.colors import to_hex
 from sgdstudy.report.charts import AXES, COLOURS, Chart, Line, guide
 from sgdstudy.report.layout import Finding, Section
 from sgdstudy.report.numbers import number, with_error
-from sgdstudy.report.pooling import Pool, grouped, pools
-from sgdstudy.runs.sweep import Sweep
+from sgdstudy.report.pooling import Pool, grouped
 from sgdstudy.theory.statistics import equality_margin, log_slope, standard_error
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE
 
@@ -182,9 +181,8 @@ def tuning(found: list[Pool], keys: list[str]) -> list[Section]:
     return [Section("Each schedule at its best step size", charts=charts, table=table, name="tuning")]
 
 
-def sweep_sections(sweep: Sweep) -> list[Section]:
+def sweep_sections(found: list[Pool]) -> list[Section]:
     with np.errstate(all="ignore"):
-        found = pools(sweep)
         keys, sections = list(found[0].values) if found else [], []
         if LR in keys and all(isinstance(each.values[LR], float) for each in found):
             sections += tuning(found, keys)

@@ -12,8 +12,8 @@ from markupsafe import Markup, escape
 
 from sgdstudy.report.charts import Chart, draw, encode
 from sgdstudy.report.lead import Lead
-from sgdstudy.report.names import labelled, without_ids
-from sgdstudy.report.numbers import in_one_style, number
+from sgdstudy.report.names import in_plain_words, labelled
+from sgdstudy.report.numbers import number
 from sgdstudy.runs.ownership import FIGURES, REPORT, write_views
 from sgdstudy.runs.summary import Verdict
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, UNCOUNTED
@@ -40,6 +40,10 @@ class Finding:
         reason = claim.reason + (f" Not counted: it is {UNCOUNTED[claim.id]}." if uncounted else "")
         final, is_bound = claim.numbers.get("final_ratio"), "model_error" not in claim.numbers
         return cls(claim.id, claim.verdict, reason, claim.statement, claim.assumes, claim.ratio, final, is_bound)
+
+    @property
+    def sentence(self) -> str:
+        return in_plain_words(f"{labelled(self.name)}. {self.reason}")
 
     @property
     def looseness(self) -> str:
@@ -95,7 +99,7 @@ def templates() -> Environment:
     found = Environment(loader=PackageLoader("sgdstudy.report", "."), autoescape=True, undefined=StrictUndefined)
     found.filters |= {
         "mathematics": mathematics,
-        "sentence": lambda text: mathematics(in_one_style(without_ids(text))),
+        "sentence": lambda text: mathematics(in_plain_words(text)),
         "labelled": labelled,
         "base64": lambda content: base64.b64encode(content).decode(),
     }

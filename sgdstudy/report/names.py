@@ -2,6 +2,8 @@
 
 import re
 
+from sgdstudy.report.numbers import in_one_style
+
 GROUPS = {
     "Is the run sound?": {
         "update": "The weights move by the logged step",
@@ -78,8 +80,9 @@ def group_of(claim: str) -> str:
     return next((group for group, names in GROUPS.items() if claim in names), OWN_GROUP)
 
 
-def without_ids(text: str) -> str:
-    return IN_A_SENTENCE.sub(lambda found: f"“{name_of(found[0])}”", text)
+def in_plain_words(text: str) -> str:
+    """With claims under their names, and numbers in the pages' style."""
+    return in_one_style(IN_A_SENTENCE.sub(lambda found: f"“{name_of(found[0])}”", text))
 
 
 def labelled(label: str) -> str:

@@ -17,7 +17,8 @@ from sgdstudy.report.figures import charts, measured
 from sgdstudy.report.layout import Cell
 from sgdstudy.report.lead import Lead
 from sgdstudy.report.own_fit import own_charts, own_lead
-from sgdstudy.report.sweep_page import ranked_pools, ranking, sweep_lead
+from sgdstudy.report.pooling import pools
+from sgdstudy.report.sweep_page import by_rank, ranking, sweep_lead
 from sgdstudy.report.wording import headline
 from sgdstudy.runs.experiments import Experiments
 from sgdstudy.runs.run import Run
@@ -43,10 +44,8 @@ def overlays(runs: Mapping[Any, Run]) -> list[Chart]:
     if not runs or not all(isinstance(run, Run) for run in runs.values()):
         raise InputError('plot takes a run, a sweep, a search, or runs by name as in {"constant": run, …}.')
     found = []
-    for metric, (x, (word, x_label)) in [
-        *((metric, ("step", AXES["step"])) for metric in OVERLAID),
-        (OVERLAID[0], ("samples", AXES["samples"])),
-    ]:
+    for metric, x in [*((metric, "step") for metric in OVERLAID), (OVERLAID[0], "samples")]:
+        word, x_label = AXES[x]
         lines = [
             measured(run, metric, str(name), colour(i, len(runs)), x) for i, (name, run) in enumerate(runs.items())
         ]
@@ -63,7 +62,7 @@ def plot(result: Run | Sweep | Tuning | Mapping[Any, Run]) -> Figures:
             f"The experiments' figures are in {result.folder / 'figures'}, and their numbers in `results`."
         )
     if isinstance(result, Sweep):
-        found = [chart for section in sweep_sections(result) for chart in section.charts]
+        found = [chart for section in sweep_sections(pools(result)) for chart in section.charts]
     elif isinstance(result, Tuning):
         found = tuning.charts(result)
     elif isinstance(result, Run):
@@ -86,7 +85,7 @@ def as_html(result: Run | Sweep | Tuning) -> str:
     if isinstance(result, Tuning):
         return summary_html(tuning.title(result), tuning.lead(result), tuning.table(result))
     if isinstance(result, Sweep):
-        ranked = ranked_pools(result)
+        ranked = by_rank(pools(result))
         table = next((section.table for section in ranking(result, ranked)), [])
         return summary_html(f"A sweep over {', '.join(result.swept)}", sweep_lead(result, ranked), table)
     lead = own_lead(result) if result.info.config.loop == OWN_LOOP else run_lead(result)

@@ -8,8 +8,8 @@ from sgdstudy.report.answer import run_lead
 from sgdstudy.report.charts import Chart
 from sgdstudy.report.figures import RUN_CHARTS, bounds_chart_name, charts
 from sgdstudy.report.layout import Finding, Page, Section, write_page
-from sgdstudy.report.names import GROUPS, NAMES, OWN_GROUP, group_of, name_of, without_ids
-from sgdstudy.report.numbers import counted, in_one_style
+from sgdstudy.report.names import GROUPS, NAMES, OWN_GROUP, group_of, in_plain_words, name_of
+from sgdstudy.report.numbers import counted
 from sgdstudy.report.own_fit import own_page
 from sgdstudy.runs.ownership import FIGURES, REPORT
 from sgdstudy.runs.run import Run
@@ -48,7 +48,7 @@ def claim_sections(run: Run, claims: list[Claim], bounded: dict[str, Chart]) -> 
     reasons, order = defaultdict(list), [*NAMES, *(claim.id for claim in claims)]
     for claim in sorted(claims, key=lambda claim: order.index(claim.id)):
         if claim.verdict == NOT_APPLICABLE:
-            reasons[in_one_style(without_ids(claim.reason))].append(name_of(claim.id))
+            reasons[in_plain_words(claim.reason)].append(name_of(claim.id))
             continue
         finding, group = Finding.of(claim), groups["Violated" if claim.verdict == VIOLATED else group_of(claim.id)]
         finding.name = name_of(claim.id)

@@ -85,10 +85,11 @@ def pools(sweep: Sweep) -> list[Pool]:
         config, typed = run.info.config.flat(), sweep.choices.get(name, {})
         members[tuple(as_number(typed.get(key, config.get(key))) for key in keys)].append(run)
     needed = "suboptimality", "variance", "batch_variance", "lr", "batch", "heldout_accuracy"
-    return [
-        pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs])
-        for values, runs in members.items()
-    ]
+    with np.errstate(all="ignore"):
+        return [
+            pool(dict(zip(keys, values, strict=True)), [run.only(*needed) for run in runs])
+            for values, runs in members.items()
+        ]
 
 
 def as_number(value: Any) -> float | str:

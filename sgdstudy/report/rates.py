@@ -49,7 +49,7 @@ def slope_caption(run: Run, metric: str) -> str:
     )
     if predicted is not None:
         text += f" The predicted curve has {fixed(predicted, 2)} there."
-    if limit is None or np.fmin(fit.low, fit.value) - 0.1 <= limit <= np.fmax(fit.high, fit.value) + 0.1:
+    if limit is None or fit.near(limit, 0.1):
         return text
     why = (
         "what is left of the start is still dying away"

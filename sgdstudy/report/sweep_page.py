@@ -136,10 +136,10 @@ def each_run(sweep: Sweep) -> list[Section]:
     return sections
 
 
-def ranked_pools(sweep: Sweep) -> list[Pool]:
+def by_rank(found: list[Pool]) -> list[Pool]:
     with np.errstate(all="ignore"):
         return sorted(
-            pools(sweep),
+            found,
             key=lambda each: (
                 np.nan_to_num(each.final[0], nan=np.inf, posinf=1e308) if each.status == "finished" else np.inf
             ),
@@ -147,13 +147,14 @@ def ranked_pools(sweep: Sweep) -> list[Pool]:
 
 
 def write_sweep_report(sweep: Sweep) -> None:
-    ranked, over = ranked_pools(sweep), f" over {', '.join(sweep.swept)}" if sweep.swept else ""
+    found = pools(sweep)
+    ranked, over = by_rank(found), f" over {', '.join(sweep.swept)}" if sweep.swept else ""
     problems = {
         f"{run.info.config.problem['name']} on {data_name(run.info.config.data)}" for run in sweep.runs.values()
     }
     over += f": {problems.pop()}" if len(problems) == 1 else ""
     with np.errstate(all="ignore"):
-        sections = [*ranking(sweep, ranked), *sweep_sections(sweep), *each_run(sweep)]
+        sections = [*ranking(sweep, ranked), *sweep_sections(found), *each_run(sweep)]
         page = Page(
             f"A sweep of {counted(len(sweep.table), 'run')}{over}", sweep_lead(sweep, ranked), sections, sweep.command
         )

@@ -76,6 +76,14 @@ def draw_theory(run: Run, claims: list[Claim], board: TensorBoard) -> None:
     )
 
 
+def log_figures(images: dict[str, bytes], board: TensorBoard) -> None:
+    """The first two also stand in the group that TensorBoard shows first."""
+    for place, (name, png) in enumerate(images.items()):
+        board.log_image(name, png, "figures")
+        if place < 2:
+            board.log_image(name, png, GLANCE)
+
+
 def publish(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoard | None, report: bool) -> None:
     """The summary comes last, since it marks the run as ended."""
     assert run.folder is not None
@@ -85,7 +93,7 @@ def publish(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoar
     if report:
         from sgdstudy.report.pages import write_run_report
 
-        for i, (name, png) in enumerate(write_run_report(run, claims).items()):
-            for group in ("figures", GLANCE)[: 2 if i < 2 else 1] if board else ():
-                board.log_image(name, png, group)  # type: ignore[union-attr]
+        images = write_run_report(run, claims)
+        if board:
+            log_figures(images, board)
     write_json(run.folder / SUMMARY, run.summary)

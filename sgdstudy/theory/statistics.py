@@ -20,6 +20,10 @@ class Slope(NamedTuple):
         interval = "" if np.isnan(self.low) else f" (95% interval {self.low:.2f} to {self.high:.2f})"
         return f"Slope {self.value:.2f}{interval}".replace("-0.00", "0.00").replace("-", "−")
 
+    def near(self, expected: float, tolerance: float) -> bool:
+        """Whether the interval, or the value where there is none, comes within `tolerance` of `expected`."""
+        return bool(np.fmin(self.low, self.value) - tolerance <= expected <= np.fmax(self.high, self.value) + tolerance)
+
     def record(self) -> dict[str, object]:
         return {"slope": self.value, "slope_interval": [self.low, self.high]}
 

@@ -36,7 +36,7 @@ def describe(study: Study, options: dict[str, Any], callbacks: list[Any], comman
         problem=problem.settings(),
         data=problem.data_settings,
         schedule=schedule_settings(study.schedule, plan),
-        batch="full" if study.full else study.batch,
+        batch=study.batch_setting,
         sampling=plan.sampler.scheme,
         optimizer=study.optimizer.settings(),
         steps=study.steps,

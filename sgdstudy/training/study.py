@@ -102,6 +102,11 @@ class Study:
         self.search = search.rows()
 
     @property
+    def batch_setting(self) -> int | str:
+        """As a command gives it."""
+        return "full" if self.full else self.batch
+
+    @property
     def smallest_gap(self) -> float:
         dtype, problem = str(self.dtype).removeprefix("torch."), self.problem
         return problem.constants.smallest_gap(dtype, problem.convex, problem.is_quadratic) or 1e-300

@@ -39,8 +39,12 @@ class Bench:
 
 def described(study: Study) -> Row:
     settings = schedule_settings(study.schedule, study.plan)
-    batch = "full" if study.full else study.batch
-    return {"schedule": settings.pop("name"), "lr": settings.pop("lr"), "batch": batch, "steps": study.steps}
+    return {
+        "schedule": settings.pop("name"),
+        "lr": settings.pop("lr"),
+        "batch": study.batch_setting,
+        "steps": study.steps,
+    }
 
 
 def outcome(study: Study, curves: Curves, at: int = -1) -> Row:

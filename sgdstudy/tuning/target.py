@@ -66,7 +66,7 @@ class Race:
         def enough(curves: Curves) -> bool:
             return bool(at[len(curves[GAP]) - 1] >= past * crossing(at, curves[self.metric].mean(1), self.level))
 
-        self.bench.show(f"batch {described(study)['batch']}")
+        self.bench.show(f"batch {study.batch_setting}")
         return trial(study, seed, seeds, at, self.metric != GAP, enough)[self.metric]
 
     def best_step(self, batch: int | str, horizon: int, start: float | None, seeds: int) -> tuple[float, float]:

@@ -32,7 +32,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def python_call(study: Study, settings: dict[str, Any]) -> str:
-    own = {"batch": "full" if study.full else study.batch, "steps": study.steps} | settings
+    own = {"batch": study.batch_setting, "steps": study.steps} | settings
     arguments = ", ".join(f"{name}={value!r}" for name, value in own.items() if value != AUTO)
     return f"sgdstudy.train(problem, schedules.{study.schedule!r}, {arguments})"
 

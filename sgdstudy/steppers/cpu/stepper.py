@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgdstudy.plan import SNAPSHOT, Plan
+from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Problem
 from sgdstudy.steppers.base import ESTIMATES, Chunk, Stepper
 from sgdstudy.steppers.cpu.vector import BYTES
@@ -48,7 +48,7 @@ class KernelStepper(Stepper):
         gradients = aligned_zeros((2 * together * start.shape[1],), start.dtype)
         self.headings = aligned_zeros((len(start), BYTES // start.itemsize), start.dtype)
         self.arrays = state, total, gradients, self.keys.numpy(), self.headings
-        self.kept = aligned_zeros((3, min(self.most_kept, len(plan.kept(1))), *start.shape), start.dtype)
+        self.kept = aligned_zeros((3, min(self.most_kept, len(plan.kept(MEASURED))), *start.shape), start.dtype)
 
     def data_gradient(self) -> Tensor:
         """∇F at θ, without the penalty."""
