@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sgdstudy.errors import InputError, Interrupted
+    from sgdstudy.fits.monitor import Monitor
     from sgdstudy.problems import CNN, MLP, LinearModel, Logistic, Network, Problem, Ridge
     from sgdstudy.report.notebook import plot
     from sgdstudy.runs.loading import load
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 HOMES = {
     "errors": ("InputError", "Interrupted"),
+    "fits.monitor": ("Monitor",),
     "problems": ("CNN", "MLP", "LinearModel", "Logistic", "Network", "Problem", "Ridge"),
     "report.notebook": ("plot",),
     "runs.run": ("Run",),
@@ -35,13 +37,13 @@ HOMES = {
     "tuning.tune": ("tune",),
 }
 __all__ = [
-    "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "LinearModel", "Logistic", "Network",
-    "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "predict", "train", "tune",
+    "CNN", "MLP", "BlockModule", "InputError", "Interrupted", "LinearModel", "Logistic", "Monitor",
+    "Network", "PlainModule", "Problem", "Ridge", "Run", "Study", "Sweep", "load", "plot", "predict", "train", "tune",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "data", "optimizers", "schedules"):
+    if name in ("callbacks", "data", "huggingface", "optimizers", "schedules"):
         return import_module("sgdstudy.steppers.optimizers" if name == "optimizers" else f"sgdstudy.{name}")
     for module, names in HOMES.items():
         if name in names:

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Bad input. The message gives the value, the rule and the way out; commands print it bare."""
 
 
+class NotExact(InputError):
+    """A value cannot be measured exactly. The message is a clause that can follow "because"."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped a run. `run` has the rows so far, and its folder, if it has one, can be resumed."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 # How often a metric has a value: at each update, at the exactly measured steps, or at the snapshots among those.
 UPDATES, MEASURED, SNAPSHOTS = "updates", "measured", "snapshots"
 NORM, VARIANCE, GAP = "GradientNorm", "GradientVariance", "Suboptimality"
+PART_PREFIX = "variance_in/"  # With the name of a submodule, the column of its part of the variance.
 MOST_POINTS = 10_000  # Loggers get every step of a run up to this long.
 
 
@@ -43,7 +44,7 @@ TABLE = (
     Metric("heldout_accuracy", "Held-out accuracy", "heldout", SNAPSHOTS, GAP, final=True),
     Metric("theta_1", "First of two weights", "weights", SNAPSHOTS, None, optional=True),
     Metric("theta_2", "Second of two weights", "weights", SNAPSHOTS, None, optional=True),
-    Metric("two_batch_variance", "Variance from two batches", "variance", UPDATES, VARIANCE, False, optional=True),
+    Metric("two_batch_variance", "Variance from two steps", "variance", UPDATES, VARIANCE, False, optional=True),
     Metric("smoothed_noise_scale", "Noise scale over 100 steps", "variance", UPDATES, VARIANCE, False, optional=True),
 )
 METRICS = {metric.name: metric for metric in TABLE}

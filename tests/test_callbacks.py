@@ -3,7 +3,7 @@
 import copy
 import csv
 import random
-import warnings
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-import torchvision
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sgdstudy.callbacks import GradientNorm, GradientVariance, Suboptimality
 from sgdstudy.errors import InputError
-from sgdstudy.per_sample import attention
 from sgdstudy.readings import Readings, Series, smoothed_noise_scale
 
 pytestmark = [
@@ -97,12 +96,12 @@ def close(value, rel=1e-10):
     return pytest.approx(float(value), rel=rel, abs=0)
 
 
-def check_steps(history, witness, reference, rel=1e-10, gain=1, correction=1):
+def check_steps(history, witness, reference, rel=1e-10, correction=1):
     for step, batches in witness.batches.items():
         losses, gradients = loop(reference, witness.weights[step], batches)
         assert history["variance_estimate"][step] == close(correction * gradients.var(0).sum(), rel)
-        assert history["batch_grad_norm_sq"][step] == close((gain * gradients.mean(0)).square().sum(), rel)
-        assert history["batch_loss"][step] == close(gain * losses.mean(), rel)
+        assert history["batch_grad_norm_sq"][step] == close(gradients.mean(0).square().sum(), rel)
+        assert history["batch_loss"][step] == close(losses.mean(), rel)
         assert history["suboptimality_estimate"][step] == close(losses.mean() - 0.25, rel)
 
 
@@ -125,18 +124,67 @@ def test_estimates_match_the_loop(batch, module, trainer):
     check_steps(history, witness, Classifier(**module))
 
 
-def test_a_summed_loss_gives_the_variance_of_one_sample():
-    history, witness = fit(Classifier(reduction="sum"), loader(8))
-    check_steps(history, witness, Classifier(), gain=8)
+class Divided(Classifier):
+    """A sum over the batch, divided by a fixed number."""
+
+    def __init__(self, divisor, **options):
+        super().__init__(reduction="sum", **options)
+        self.divisor = divisor
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) / self.divisor
+
+
+@pytest.mark.parametrize("divisor", [1, 8])
+@pytest.mark.parametrize("exact", [loader(32), list(loader(32))])
+def test_every_value_is_in_the_units_of_the_steps_loss(divisor, exact):
+    history, witness = fit(Divided(divisor), loader(8), exact=exact)
+    check_steps(history, witness, Divided(divisor / 8))
+    losses, gradients = loop(Divided(divisor / 8), witness.weights[2], [(X, Y)])
+    assert history["loss"][2] == close(losses.mean())
+    assert history["grad_norm_sq"][2] == close(gradients.mean(0).square().sum())
+    assert history["variance"][2] == close(gradients.var(0, correction=0).sum())
 
 
 def test_unequal_micro_batches_and_a_short_accumulation():
     history, witness = fit(Classifier(), loader(16), steps=2, accumulate_grad_batches=3)
     assert [len(batch[1]) for batch in witness.batches[1]] == [16, 6]
-    gradients = loop(Classifier(), witness.weights[1], witness.batches[1])[1]
-    assert history["variance_estimate"][1] == close(gradients.var(0).sum())
+    losses, gradients = loop(Classifier(), witness.weights[1], witness.batches[1])
+    weights = np.array([1 / 32] * 16 + [1 / 12] * 6)
+    assert history["variance_estimate"][1] == close(np.trace(np.cov(gradients.T, aweights=weights)))
+    assert history["batch_loss"][1] == close(losses.numpy() @ weights)
     g = (gradients[:16].mean(0) + gradients[16:].mean(0)) / 3
     assert history["batch_grad_norm_sq"][1] == close(g.square().sum())
+
+
+def test_accumulation_that_a_callback_sets():
+    scheduler = GradientAccumulationScheduler({0: 3, 1: 2})
+    history, witness = fit(Classifier(), loader(8), 4, loader(32), [scheduler], limit_train_batches=6)
+    assert [len(batches) for batches in witness.batches.values()] == [3, 3, 2, 2]
+    check_steps(history, witness, Classifier())
+    gradients = loop(Classifier(), witness.weights[0], [(X, Y)])[1]
+    assert history["batch_variance"][0] == close((gradients[:24].mean(0) - gradients.mean(0)).square().sum())
+    assert history["batch_variance_theory"][0] == close(history["variance"][0] * (N - 24) / (24 * (N - 1)))
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_step_that_returns_none_keeps_its_number(passes):
+    class Skipping(Classifier):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx in (1, 2 * passes - 1, 2 * passes - 2) else super().training_step(batch, batch_idx)
+
+    history, witness = fit(Skipping(), loader(8), steps=4, accumulate_grad_batches=passes)
+    assert list(history["batch_loss"]) == ([2, 3] if passes == 1 else [0, 2, 3])
+    witness.batches = {step: witness.batches[step] for step in (2, 3)}
+    check_steps(history, witness, Classifier())
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+def test_coupled_weight_decay_is_part_of_the_gradient(optimizer):
+    decayed = fit(Classifier(optimizer=partial(optimizer, weight_decay=0.2)), loader(8), exact=loader(32))[0]
+    penalised = fit(Classifier(optimizer=optimizer, l2=0.2), loader(8), exact=loader(32))[0]
+    for name in penalised.keys() - {"loss", "batch_loss", "suboptimality", "suboptimality_estimate"}:
+        assert decayed[name] == pytest.approx(penalised[name], rel=1e-9), name
 
 
 def test_a_penalty_that_starts_late():
@@ -187,8 +235,8 @@ def test_a_step_that_overflows_has_no_measurements():
     assert list(history["batch_grad_norm_sq"]) == list(history["variance_estimate"]) == [1, 2]
 
 
-@pytest.mark.parametrize("options", [{"l2": 0.3}, {"reduction": "sum"}])
-def test_full_data_values(options):
+def test_full_data_values():
+    options = {"l2": 0.3}
     history, witness = fit(Classifier(**options), loader(8), exact=loader(32))
     assert list(history["variance"]) == list(history["noise_scale"]) == [0, 2, 3]
     assert list(history["batch_variance"]) == list(history["batch_variance_theory"]) == [0, 2]
@@ -224,14 +272,14 @@ def test_full_data_values_have_the_trainings_dropout():
 
 def test_137_steps_give_137_points(tmp_path):
     logger = CSVLogger(tmp_path)
-    module, data = Classifier(lr=1e-3, reduction="sum"), loader(35, y=Y.clamp(max=1))
+    module, data = Classifier(lr=0.03), loader(35, y=Y.clamp(max=1))
     history, _ = fit(module, data, steps=137, logger=logger, log_every_n_steps=50)
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
     for name in ("batch_loss", "batch_grad_norm_sq", "variance_estimate", "suboptimality_estimate"):
         assert {int(row["step"]): float(row[name]) for row in rows} == history[name]
         assert list(history[name]) == list(range(137))
     variance, norm_sq = (np.array([*history[k].values()]) for k in ("variance_estimate", "batch_grad_norm_sq"))
-    expected = smoothed_noise_scale(variance, norm_sq / 35**2, np.full(137, 1 / 69))
+    expected = smoothed_noise_scale(variance, norm_sq, np.full(137, 1 / 69))
     assert history["smoothed_noise_scale"][105] == close(expected[105])
 
 
@@ -283,70 +331,17 @@ class Stateful(Classifier):
 
 @pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(8)])
 def test_measuring_changes_nothing(layer):
-    warnings.filterwarnings("ignore", "The gradient variance is estimated from two batches")
-
     def run(measure):
         lightning.seed_everything(0)
         module, data = Stateful(layer()), loader(16, shuffle=True, generator=torch.Generator().manual_seed(2))
         meter = GradientVariance(loader=data, every=3)
         train(module, data, [meter] if measure else [], steps=10)
-        assert len(meter.history.get("variance_estimate", ())) == 10 * measure
-        assert not any(part._forward_hooks for part in module.modules())
+        assert (9 in meter.history.get("variance_estimate", ())) == measure
+        assert not any(parameter._backward_hooks for parameter in module.parameters())
         counts = [module.calls, *module.seen, module.trainer.callback_metrics["size"]]
         return module.state_dict(), counts, module.accuracy.compute(), torch.get_rng_state()
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_batch_norm_gets_a_labelled_two_batch_estimate(reduction):
-    module = Classifier(nn.BatchNorm1d(8), lr=0.0, reduction=reduction)
-    sampler = torch.utils.data.RandomSampler(range(N), replacement=True)
-    with pytest.warns(UserWarning, match="two batches.*BatchNorm1d"):
-        history, _ = fit(module, loader(7, sampler=sampler), steps=120, accumulate_grad_batches=2)
-    reference = Classifier(nn.BatchNorm1d(8))
-    losses = (reference.training_step((X[rows], Y[rows]), 0) for rows in torch.randint(N, (1000, 7)))
-    grads = [nn.utils.parameters_to_vector(torch.autograd.grad(x, [*reference.parameters()])) for x in losses]
-    estimates = np.array([*history["two_batch_variance"].values()])
-    error = estimates.std() / len(estimates) ** 0.5
-    assert abs(estimates.mean() - torch.stack(grads).var(0).sum() / 2) < 4 * error < 0.3 * estimates.mean()
-    assert history["variance_estimate"][5] == close(14 * estimates[5])
-
-
-class Bare(Classifier):
-    def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.net(batch[0]) + batch[0] @ self.net[0].weight[:3].T, batch[1])
-
-
-@pytest.mark.parametrize(
-    ("module", "reason"),
-    [
-        (lambda: Classifier(ignore_index=0), "other samples"),
-        (lambda: Classifier(weight=torch.tensor([1.0, 2, 3]).double()), "other samples"),
-        (Bare, "outside its own layer"),
-    ],
-)
-def test_a_loss_that_is_not_a_sum_over_samples_falls_back(module, reason):
-    with pytest.warns(UserWarning, match=f"two batches.*{reason}"):
-        history, _ = fit(module(), loader(16))
-    assert list(history["two_batch_variance"]) == [0, 1, 2]
-
-
-def test_no_second_batch_means_no_estimate():
-    with pytest.warns(UserWarning, match="not estimated.*custom sampler"):
-        history, _ = fit(Classifier(nn.BatchNorm1d(8)), loader(8, sampler=[0, 1, 2, 3] * 8))
-    assert "variance_estimate" not in history
-    assert len(history["batch_grad_norm_sq"]) == 3
-
-
-def test_resnet_18():
-    module = Classifier(dtype=torch.float32)
-    module.net = nn.Sequential(nn.Conv2d(1, 3, 1), torchvision.models.resnet18(num_classes=3))
-    meter = GradientVariance()
-    with pytest.warns(UserWarning, match="two batches"):
-        train(module, loader(4, torch.randn(N, 1, 8, 8)), [meter], steps=1)
-    assert meter.history["two_batch_variance"][0] > 0
-    assert meter.method.startswith("two batches")
 
 
 class Tagger(Classifier):
@@ -363,7 +358,6 @@ class Tagger(Classifier):
         return F.cross_entropy(logits.flatten(0, 1), batch["y"].movedim(1, self.time).flatten())
 
 
-@pytest.mark.skipif(not attention.redispatch, reason="this torch hides the projections of attention")
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_a_transformer_on_dict_batches_as_long_as_its_sequences(batch_first):
     ids = torch.randint(9, (12, 2, 4), generator=torch.Generator().manual_seed(0))

@@ -52,7 +52,7 @@ def test_the_vectorised_activations(kind, dtype, error):
 
 
 def test_a_first_run_says_that_it_compiles(tmp_path):
-    code = "import numpy; from sgdstudy.runs.record import row_moments; row_moments(numpy.ones((2, 2)))"
+    code = "import numpy; from sgdstudy.runs.moments import row_moments; row_moments(numpy.ones((2, 2)))"
     cache = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     runs = [subprocess.run([sys.executable, "-c", code], env=cache, capture_output=True, check=True) for _ in range(2)]
     assert [b"Compiling" in run.stderr for run in runs] == [True, False]

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import sgdstudy
 from sgdstudy import compiled, gpu, readings
 from sgdstudy.data import memory
-from sgdstudy.probe.sums import widest
+from sgdstudy.per_sample.gradients import widest
 from sgdstudy.steppers import groups
 from sgdstudy.steppers.base import Stepper
 from sgdstudy.steppers.cpu import links

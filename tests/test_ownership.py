@@ -153,7 +153,7 @@ def test_a_subclass_is_audited_and_differentiated_as_it_is_written():
 
         return Mine(*make_data("multinomial"), hidden=[6])
 
-    with pytest.raises(InputError, match="depends on the other samples"):
+    with pytest.raises(InputError, match="the samples mix"):
         sgdstudy.train(with_layer(Centred()), steps=2)
     problem = with_layer(nn.Softplus())
     twin = sgdstudy.Network(problem.module, problem.X, problem.y)

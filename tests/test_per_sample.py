@@ -7,10 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from sgdstudy.per_sample import NotExact, SampleNorms, attention, audit, linear_norms
+from sgdstudy.per_sample import NotExact, SampleNorms, audit, linear_norms
 
 B = 6
 
@@ -82,6 +81,11 @@ def twice(m, x):
     return m.layer(m.layer(x).tanh())
 
 
+def by_time(m, x):
+    rows = m.a(x.transpose(0, 1).flatten(0, 1))
+    return rows.view(4, -1, 5).transpose(0, 1)
+
+
 EXACT = {
     "mlp": (lambda: nn.Sequential(nn.Linear(5, B), nn.Tanh(), nn.Linear(B, 3, bias=False)), floats(5)),
     "short sequence": (lambda: nn.Linear(9, 8), floats(2, 9)),
@@ -117,14 +121,23 @@ EXACT = {
         lambda: Net(lambda m, x: m.a(x + m.shift), a=nn.Linear(5, 3), shift=nn.Parameter(torch.ones(4, 5))),
         floats(4, 5),
     ),
+    "encoder": (lambda: encoder(True), floats(5, 8)),
+    "encoder, batch second": (lambda: encoder(False), floats(5, 8)),
+    "cross attention": (cross_attention, floats(5, 8)),
+    "separate projections": (lambda: cross_attention(kdim=3, vdim=3), floats(5, 8)),
+    "weight reused": (lambda: Net(lambda m, x: F.linear(m.a(x), m.a.weight), a=nn.Linear(5, 5)), floats(5)),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), floats(5)),
+    "shared vector": (lambda: Net(lambda m, x: x + m.a(x.new_ones(5)), a=nn.Linear(5, 5)), floats(5)),
+    "dropout in a layer": (lambda: Net(lambda m, x: F.dropout(x * m.w), w=nn.Parameter(torch.ones(5))), floats(5)),
+    "vector of weights": (lambda: Net(lambda m, x: (x @ m.w)[:, None], w=nn.Parameter(torch.ones(5))), floats(5)),
+    "rows by time": (lambda: Net(by_time, a=nn.Linear(5, 5)), floats(4, 5)),
+    "instance norm": (lambda: nn.InstanceNorm1d(3, affine=True), floats(3, 7)),
+    "rms norm": (lambda: nn.Sequential(nn.Linear(5, 4), nn.RMSNorm(4)), floats(3, 5)),
+    "gru": (lambda: Net(lambda m, x: m.a(x)[0], a=nn.GRU(5, 4, batch_first=True)), floats(3, 5)),
+    "wide conv on few pixels": (lambda: nn.Conv2d(8, 8, 3), floats(8, 4, 4)),
+    "strided transposed conv": (lambda: nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, groups=2), floats(2, 4, 3)),
+    "wide and long": (lambda: nn.Linear(400, 500), floats(101, 400)),
 }
-if attention.redispatch:
-    EXACT |= {
-        "encoder": (lambda: encoder(True), floats(5, 8)),
-        "encoder, batch second": (lambda: encoder(False), floats(5, 8)),
-        "cross attention": (cross_attention, floats(5, 8)),
-        "separate projections": (lambda: cross_attention(kdim=3, vdim=3), floats(5, 8)),
-    }
 
 
 def build(make, draw, b=B):
@@ -152,7 +165,6 @@ def run_audit(meter, x):
     audit(meter, lambda rows: losses(meter.module, rows).sum(), x)
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("b", [1, B])
 @pytest.mark.parametrize("case", EXACT)
 def test_norms_match_the_loop_before_and_after_an_audit(case, b):
@@ -173,23 +185,6 @@ def test_float32_convolutions_match_float64(make):
     torch.testing.assert_close(norms.double(), expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1),
-        lambda m, x: m.a(x.flatten(0, 1)).view(len(x), -1),
-    ],
-    ids=["batch second, as long as the sequence", "batch merged with the sequence"],
-)
-def test_an_audit_settles_a_layout_that_sizes_cannot(forward):
-    module, x = build(lambda: Net(forward, a=nn.Linear(5, 3)), floats(B, 5))
-    meter = SampleNorms(module)
-    with pytest.raises(NotExact, match="samples"):
-        measure(meter, x)
-    run_audit(meter, x)
-    torch.testing.assert_close(*measure(meter, x), rtol=1e-11, atol=0)
-
-
 def with_linear(forward, **parts):
     return lambda: Net(forward, a=nn.Linear(5, 5), **parts)
 
@@ -197,41 +192,66 @@ def with_linear(forward, **parts):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (
-            lambda: nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4, affine=False)),
-            "normalises over the batch",
-        ),
-        (with_linear(lambda m, x: F.linear(m.a(x), m.a.weight)), "a.weight is used outside"),
-        (with_linear(lambda m, x: x + m.a(x.new_ones(5))), "no axis"),
-        (with_linear(lambda m, x: F.dropout(x * m.w), w=nn.Parameter(torch.ones(5))), "single samples"),
-        (lambda: nn.utils.spectral_norm(nn.Linear(5, 4)), "has hooks"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), "no axis"),
+        (lambda: nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4, affine=False)), "BatchNorm1d mixes"),
+        (with_linear(lambda m, x: m.a(x) - m.a(x).mean(0)), "samples mix"),
+        (with_linear(lambda m, x: m.b(m.a(x) + m.a(x).roll(1, 0)), b=nn.Linear(5, 2)), "between a.(weight|bias) and"),
+        (with_linear(lambda m, x: m.a(x) @ m.a(x.sin()).T), "samples mix"),
+        (with_linear(lambda m, x: checkpoint(m.a, x.requires_grad_(), use_reentrant=True)), "reentrant"),
     ],
 )
 def test_what_is_not_exact_is_named(make, reason):
     module, x = build(make, floats(5))
-    with pytest.raises(NotExact, match=reason):
-        meter = SampleNorms(module)
-        with meter.recording(B):
-            losses(module, x).sum().backward()
-        meter.squared_norms()
+    with pytest.raises(NotExact, match=reason), SampleNorms(module).recording(B):
+        losses(module, x).sum().backward()
 
 
-@pytest.mark.parametrize(
-    ("forward", "shape"),
-    [
-        (lambda m, x: m.a(x) - m.a(x).mean(0), [5]),
-        (lambda m, x: m.a(x - x.mean(0)), [5]),
-        (lambda m, x: F.linear(m.a(x), m.a.weight), [5]),
-        (lambda m, x: x * m.a(torch.eye(B, 5).double()), [B, 5]),
-        (lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(4, -1, 5).transpose(0, 1), [4, 5]),
-    ],
-    ids=["centred output", "centred input", "weight reused", "a shared factor", "rows by time"],
-)
-def test_an_audit_finds_samples_that_mix(forward, shape):
-    module, x = build(with_linear(forward), floats(*shape))
-    with pytest.raises(NotExact):
+def test_an_audit_finds_inputs_that_mix():
+    module, x = build(with_linear(lambda m, x: m.a(x - x.mean(0))), floats(5))
+    with pytest.raises(NotExact, match="other samples"):
         run_audit(SampleNorms(module), x)
+
+
+def test_an_audit_settles_a_layout_that_the_graph_cannot():
+    """The batch is second and as long as the sequence, and no position meets another."""
+
+    def loss_of(x):
+        return module(x.transpose(0, 1)).sin().sum()
+
+    module, x = build(lambda: nn.Linear(5, 3), floats(B, 5))
+    meter = SampleNorms(module)
+    with pytest.raises(NotExact, match="two axes"), meter.recording(B):
+        loss_of(x).backward()
+    audit(meter, loss_of, x)
+    with meter.recording(B):
+        loss_of(x).backward()
+    loop = [torch.autograd.grad(loss_of(row[None]), [*module.parameters()]) for row in x]
+    torch.testing.assert_close(meter.squared_norms(), torch.stack([sum(g.square().sum() for g in gs) for gs in loop]))
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda each, passes: each.sum(),
+        lambda each, passes: each.mean(),
+        lambda each, passes: each.sum() / len(each),
+        lambda each, passes: each.mean() * len(each),
+        lambda each, passes: each.mean() / passes,
+    ],
+)
+def test_a_sum_a_mean_and_accumulated_batches_give_the_same_norms(reduce, passes):
+    module, x = build(*EXACT["mlp"], b=4 * passes)
+    meter = SampleNorms(module)
+    with meter.recording(4):
+        for part in x.split(4):
+            reduce(losses(module, part), passes).backward()
+    torch.testing.assert_close(meter.squared_norms(), measure(SampleNorms(module), x)[1], rtol=1e-11, atol=0)
+
+
+def test_two_batches_in_one_backward_pass_are_refused():
+    module, x = build(*EXACT["mlp"], b=8)
+    with pytest.raises(NotExact), SampleNorms(module).recording(4):
+        (losses(module, x[:4]).sum() + losses(module, x[4:]).sum()).backward()
 
 
 def test_measuring_leaves_no_trace():
@@ -243,7 +263,6 @@ def test_measuring_leaves_no_trace():
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(stream, torch.get_rng_state())
     assert all(p.grad is None for p in module.parameters())
-    assert not any(layer._forward_hooks for layer in module.modules())
 
 
 def test_parameters_may_be_repointed_between_recordings():
@@ -253,14 +272,6 @@ def test_parameters_may_be_repointed_between_recordings():
     for parameter in module.parameters():
         parameter.data = torch.randn(2, *parameter.shape, dtype=torch.float64)[1] / 5
     torch.testing.assert_close(*measure(meter, x), rtol=1e-11, atol=0)
-
-
-@pytest.mark.parametrize("case", ["cnn", "tied embedding", "prelu"])
-def test_nothing_is_read_back(case):
-    with FakeTensorMode():
-        make, draw = EXACT[case]
-        x = draw()
-        assert measure(SampleNorms(make()), x.float() if x.is_floating_point() else x)[0].shape == (B,)
 
 
 def test_norms_match_backpack():

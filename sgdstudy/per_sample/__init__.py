@@ -1,8 +1,7 @@
-"""Exact per-sample gradient norms of an `nn.Module`, from the backward pass that trains it."""
+"""Exact per-sample gradient norms, read from the autograd graph of the backward pass that trains a model."""
 
-from sgdstudy.per_sample.audit import audit
-from sgdstudy.per_sample.calls import NotExact
+from sgdstudy.errors import NotExact
 from sgdstudy.per_sample.gradients import linear_norms
-from sgdstudy.per_sample.norms import SampleNorms
+from sgdstudy.per_sample.norms import SampleNorms, audit
 
 __all__ = ["NotExact", "SampleNorms", "audit", "linear_norms"]

@@ -5,12 +5,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from sgdstudy.per_sample.calls import NotExact
-
-Path = tuple[Any, ...]
-ITEMS = -1  # In place of an axis: a list with one item for each sample.
+FIRST_AXIS, SECOND_AXIS = "first axis", "second axis"
 
 
 def parts_of(batch: Any) -> dict[Any, Any] | None:
@@ -44,70 +43,33 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
     return with_parts(batch, {key: map_tensors(function, part) for key, part in parts.items()})
 
 
-def walk(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    yield path, batch
-    for key, part in (parts_of(batch) or {}).items():
-        yield from walk(part, (*path, key))
+def take(batch: Any, rows: Sequence[int]) -> Any:
+    """The batch of samples `rows`, which lie along each tensor's first axis and may repeat."""
+    return map_tensors(lambda x: x[list(rows)] if x.ndim else x, batch)
 
 
-@dataclasses.dataclass
-class Samples:
-    """Where a batch keeps its samples: the axis of each tensor that has one, by its path."""
+def shapes_in(batch: Any) -> Iterator[Sequence[int]]:
+    """A list of texts or numbers counts as a vector, and a packed sequence as one entry for each sample."""
+    if isinstance(batch, Tensor | np.ndarray):
+        yield batch.shape
+    elif isinstance(batch, PackedSequence):
+        yield (int(batch.batch_sizes[0]),)
+    elif isinstance(batch, list | tuple):
+        if batch and isinstance(batch[0], str | int | float):
+            yield (len(batch),)
+        for part in batch:
+            yield from shapes_in(part)
+    else:
+        for part in (parts_of(batch) or {}).values():
+            yield from shapes_in(part)
 
-    axes: dict[Path, int]
-    tangled: bool = False  # Whether some part holds the samples in a way that cannot be cut apart.
 
-    @classmethod
-    def first_axis(cls, batch: Any) -> "Samples":
-        """The convention, for a batch whose making is not known."""
-        found = dict(walk(batch))
-        lengths = {path: len(x) for path, x in found.items() if isinstance(x, Tensor) and x.ndim}
-        if len(set(lengths.values())) != 1:
-            raise NotExact(
-                "the batch's tensors do not share a first axis to count its samples by",
-                "Let a DataLoader with a batch_size make the batches.",
-            )
-        size = max(lengths.values())
-        lists = [path for path, x in found.items() if isinstance(x, list | tuple) and len(x) == size]
-        labels = [path for path in lists if all(isinstance(item, str | int | float) for item in found[path])]
-        return cls(dict.fromkeys(lengths, 0) | dict.fromkeys(labels, ITEMS))
-
-    @classmethod
-    def between(cls, two: Any, three: Any) -> "Samples":
-        """From batches of two and of three copies of one sample."""
-        samples, larger = cls({}), dict(walk(three))
-        for path, part in walk(two):
-            if any(samples.axes.get(path[:depth]) == ITEMS for depth in range(len(path))):
-                continue
-            other = larger.get(path)
-            if isinstance(part, Tensor) and isinstance(other, Tensor):
-                pairs = enumerate(zip(part.shape, other.shape, strict=True))
-                grown = {axis: sizes for axis, sizes in pairs if sizes[0] != sizes[1]}
-                if list(grown.values()) == [(2, 3)]:
-                    samples.axes[path] = next(iter(grown))
-                else:
-                    samples.tangled |= bool(grown) or not part.equal(other)
-            elif isinstance(part, list | tuple) and isinstance(other, list | tuple) and len(part) != len(other):
-                samples.axes[path] = ITEMS
-                samples.tangled |= (len(part), len(other)) != (2, 3)
-            elif parts_of(part) is None:
-                samples.tangled |= not (isinstance(part, str | int | float | None) and part == other)
-        return samples
-
-    def count(self, batch: Any) -> int:
-        path, axis = next(iter(self.axes.items()))
-        for key in path:
-            batch = getattr(batch, key) if dataclasses.is_dataclass(batch) else batch[key]
-        return len(batch) if axis == ITEMS else batch.shape[axis]
-
-    def take(self, batch: Any, rows: Sequence[int], path: Path = ()) -> Any:
-        """The batch of samples `rows`, which may repeat."""
-        if self.tangled:
-            raise NotExact("a batch cannot be cut into its samples", "Give each sample its own row of a padded tensor.")
-        if (axis := self.axes.get(path)) == ITEMS:
-            return type(batch)(batch[row] for row in rows)
-        if axis is not None:
-            return batch[(*[slice(None)] * axis, list(rows))]
-        if (parts := parts_of(batch)) is None:
-            return batch
-        return with_parts(batch, {key: self.take(part, rows, (*path, key)) for key, part in parts.items()})
+def possible_sizes(batch: Any) -> dict[str, int]:
+    """Each way to count the batch's samples, with the likeliest first. A whole number stands for itself."""
+    if isinstance(batch, int):
+        return {"given": batch}
+    shapes = [shape for shape in shapes_in(batch) if shape]
+    sizes = dict(zip((FIRST_AXIS, SECOND_AXIS), shapes[0] if shapes else (), strict=False))
+    shared = {way: size for way, size in sizes.items() if all(size in shape[:2] for shape in shapes)}
+    items = {"items": len(batch)} if isinstance(batch, list | tuple) else {}  # Such as a list of sequences.
+    return shared | (items if len(shapes) > 2 and not shared else {}) | sizes | items

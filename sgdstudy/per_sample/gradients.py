@@ -1,6 +1,6 @@
 """The b per-sample gradients of one parameter, kept as factors wherever that is smaller."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,12 +9,14 @@ from torch._utils import _flatten_dense_tensors
 from torch.linalg import vector_norm
 
 HALF = (torch.float16, torch.bfloat16)
+ACCURATE_NORM, SHORT_VECTOR = 2**13, 2**17  # `norm` and `dot` lose digits on more float32 entries than these.
+FULL = (torch.float32, torch.float64)
 
 
 class Outer(NamedTuple):
     """g_i = Σ_t left[i, t] ⊗ right[i, t], from [b, T, rows] and [b, T, columns].
 
-    An integer `left` of shape [b, T] stands for one-hot rows. A layer on vectors leaves T out.
+    An integer `left` of shape [b, T] stands for one-hot rows.
     """
 
     left: Tensor
@@ -30,65 +32,87 @@ def linear_norms(input_sq: Tensor, output_grad_sq: Tensor, bias: bool) -> Tensor
     return (input_sq + 1 if bias else input_sq) * output_grad_sq
 
 
-class Norms(NamedTuple):
-    """‖g_i‖² over several parameters, as vectors of length b that are yet to be put together.
-
-    `parts` holds ‖a‖ and ‖δ‖ for each Linear layer on vectors, then the squared norms of other parameters.
-    """
-
-    parts: list[Tensor]
-    biases: tuple[bool, ...]  # One for each of those Linear layers.
-
-    @classmethod
-    def of(cls, terms: Mapping[Tensor, Sequence[Term]]) -> "Norms":
-        parts: list[Tensor] = []
-        done: set[int | None] = set()
-        biases = []
-        single = [(id(p), uses[0]) for p, uses in terms.items() if len(uses) == 1]
-        # The gradient of a bias on vectors is the very δ of its weight.
-        bias_of = {id(term): key for key, term in single}
-        for key, term in single:
-            if type(term) is Outer and term.right.ndim == 2:
-                bias = bias_of.pop(id(term.left), None)
-                parts += vector_norm(term.right, 2, 1), vector_norm(term.left, 2, 1)
-                biases.append(bias is not None)
-                done.update((key, bias))
-        parts += [_squared_norms(uses, p) for p, uses in terms.items() if id(p) not in done]
-        return cls(parts, tuple(biases))
-
-    def each(self) -> Tensor:
-        parts = iter(self.parts)
-        linear = [linear_norms(next(parts).square(), next(parts).square(), bias) for bias in self.biases]
-        return add([*linear, *parts])
+def is_factored_cheaper(positions: int, rows: int, columns: int) -> bool:
+    """Gram matrices cost T²(rows + columns) a sample. The gradient itself costs T·rows·columns."""
+    return positions * (rows + columns) <= rows * columns
 
 
-def _squared_norms(terms: Sequence[Term], parameter: Tensor) -> Tensor:
-    """‖g_i‖² for each sample, where g_i adds up every use of the parameter."""
-    terms = [_with_positions(term) for term in terms]
+def sample_lengths(terms: Sequence[Term], shape: torch.Size) -> Tensor:
+    """‖g_i‖ for each sample, where g_i adds up every use of the parameter."""
     outers = [term for term in terms if isinstance(term, Outer)]
     if len(outers) == len(terms):
-        positions = sum(outer.right.shape[1] for outer in outers)
-        # Gram matrices cost T²(rows + columns) a sample; the gradient itself costs T·rows·columns.
-        if positions * sum(parameter.shape) <= parameter.numel() or _looks_up(outers):
-            return add([_inner(p, q) for p in outers for q in outers]).clamp_(min=0)
-    return row_norms(add([_dense(term, parameter) for term in terms]))
+        lookups = [outer for outer in outers if not outer.left.is_floating_point()]
+        groups = [_joined(each) for each in (lookups, [outer for outer in outers if outer.left.ndim == 3]) if each]
+        positions = sum(group.right.shape[1] for group in groups)
+        if lookups or is_factored_cheaper(positions, shape[0], shape[1:].numel()):
+            across = [2 * _inner(*groups)] if len(groups) == 2 else []
+            return add([_square(group) for group in groups] + across).clamp_(min=0).sqrt_()
+        terms = groups
+    rows = add([dense(term, shape) for term in terms])
+    rows = rows.reshape(rows.shape[0], -1)
+    return vector_norm(rows, 2, 1) if rows.shape[1] <= ACCURATE_NORM else torch.linalg.vecdot(rows, rows).sqrt_()
 
 
-def total(terms: Mapping[Tensor, Sequence[Term]], parameters: Sequence[Tensor]) -> Tensor:
-    """Σ_i g_i, as one vector over `parameters`."""
-    sums = {p: add([_total(_with_positions(term), p) for term in uses]) for p, uses in terms.items()}
-    return flatten([sums[p] if p in sums else torch.zeros_like(p) for p in parameters])
+def total(terms: Sequence[Term], shape: torch.Size) -> Tensor:
+    """Σ_i g_i."""
+    merged = [Outer(*(x.flatten(0, 1)[None] for x in term)) if isinstance(term, Outer) else term for term in terms]
+    return add([dense(term, shape).sum(0) for term in merged])
 
 
-def row_norms(rows: Tensor) -> Tensor:
-    """The squared norm of each slice along the first axis."""
-    rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
-    return torch.linalg.vecdot(rows, rows)
+def dense(term: Term, shape: torch.Size) -> Tensor:
+    if isinstance(term, Tensor):
+        return term
+    left, right = term
+    if left.is_floating_point():
+        return torch.bmm(left.mT, right).view(len(left), *shape)
+    zeros = right.new_zeros(len(right), *shape)
+    return zeros.scatter_add_(1, left[..., None].expand_as(right), right)
+
+
+def _joined(outers: list[Outer]) -> Outer:
+    return outers[0] if len(outers) == 1 else Outer(*(torch.cat(each, 1) for each in zip(*outers, strict=True)))
+
+
+def _square(p: Outer) -> Tensor:
+    """⟨p_i, p_i⟩. The Gram matrices are symmetric, so a CPU computes only the strips under their diagonal."""
+    if not p.left.is_floating_point():  # Add up the rows of each index at its first position.
+        first = _gram(p.left, p.left).to(torch.uint8).max(2).indices
+        merged = torch.zeros_like(p.right).scatter_add_(1, first[..., None].expand_as(p.right), p.right)
+        return vector_norm(merged, 2, 2).square_().sum(1)
+    positions = p.right.shape[1]
+    strips = min(positions // 32, (p.left.shape[2] + p.right.shape[2]) // 384 + 1, 4)
+    if strips < 2 or not p.right.is_cpu:
+        return _inner(p, p)
+    width, parts = -(-positions // strips), []
+    for start in range(0, positions, width):
+        left, right = p.left[:, start:], p.right[:, start:]
+        parts.append(_gram(right, right[:, :width]).mul_(_gram(left, left[:, :width])).sum(2))
+    under_diagonal = [part[:, width:] for part in parts]
+    return torch.cat(parts + under_diagonal, 1).sum(1)
+
+
+def _inner(p: Outer, q: Outer) -> Tensor:
+    """⟨p_i, q_i⟩ = Σ_ts ⟨p.left_t, q.left_s⟩ ⟨p.right_t, q.right_s⟩."""
+    return _gram(p.right, q.right).mul_(_gram(p.left, q.left)).sum((1, 2))
+
+
+def _gram(x: Tensor, y: Tensor) -> Tensor:
+    """If only one of them holds indices, it is x."""
+    if x.is_floating_point():
+        return torch.bmm(x, y.mT)
+    if y.is_floating_point():
+        return y.gather(2, x[:, None].expand(-1, y.shape[1], -1)).mT
+    return x[:, :, None] == y[:, None]
 
 
 def widen(x: Tensor) -> Tensor:
     """Half precision cannot hold sums of squares."""
     return x.float() if x.dtype in HALF else x
+
+
+def widest(x: Tensor) -> Tensor:
+    """In float64, which Apple's GPUs do not have."""
+    return x.float() if x.is_mps else x.double()
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -101,46 +125,33 @@ def _real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.to_dense().resolve_conj()) if x.is_complex() else x.to_dense()
 
 
+def norm_sq(vector: Tensor) -> Tensor:
+    """In float32, `dot` is off by 1e-4 on ten million entries. On pieces it is not."""
+    if vector.numel() <= SHORT_VECTOR:
+        return vector.dot(vector)
+    if not vector.is_cpu:
+        return vector_norm(vector).square()
+    return torch.stack([piece.dot(piece) for piece in vector.split(SHORT_VECTOR)]).sum()
+
+
+def length(x: Tensor) -> Tensor:
+    if x.is_sparse:
+        x = x.coalesce().values()
+    elif x.dtype in FULL and x.numel() <= ACCURATE_NORM:
+        return vector_norm(x)
+    x = x if x.is_contiguous() or x.ndim != 2 else x.T  # A Linear layer's gradient comes transposed.
+    return norm_sq(x.reshape(-1) if x.dtype in FULL else flatten([x])).sqrt()
+
+
+def lengths(tensors: list[Tensor]) -> list[Tensor]:
+    """The length of each tensor. The small ones share one call."""
+    small = [x.numel() <= ACCURATE_NORM and x.dtype in FULL and not x.is_sparse for x in tensors]
+    if small and all(small):
+        return list(torch._foreach_norm(tensors))
+    shared = [x for x, is_small in zip(tensors, small, strict=True) if is_small]
+    found = iter(torch._foreach_norm(shared) if shared else ())
+    return [next(found) if is_small else length(x) for x, is_small in zip(tensors, small, strict=True)]
+
+
 def add(tensors: Sequence[Tensor]) -> Tensor:
     return sum(tensors[1:], tensors[0])
-
-
-def _with_positions(term: Term) -> Term:
-    vectors = isinstance(term, Outer) and term.right.ndim == 2
-    return Outer(term[0][:, None], term[1][:, None]) if vectors else term
-
-
-def _looks_up(outers: Sequence[Outer]) -> bool:
-    return any(not outer.left.is_floating_point() for outer in outers)
-
-
-def _inner(p: Outer, q: Outer) -> Tensor:
-    """⟨p_i, q_i⟩ = Σ_ts ⟨p.left_t, q.left_s⟩ ⟨p.right_t, q.right_s⟩."""
-    return (_gram(p.left, q.left) * _gram(p.right, q.right)).sum((1, 2))
-
-
-def _gram(x: Tensor, y: Tensor) -> Tensor:
-    if x.is_floating_point() and y.is_floating_point():
-        return torch.bmm(x, y.mT)
-    if x.is_floating_point():
-        return x.gather(2, y[:, None].expand(-1, x.shape[1], -1))
-    return _gram(y, x).mT if y.is_floating_point() else x[:, :, None] == y[:, None]
-
-
-def _dense(term: Term, parameter: Tensor) -> Tensor:
-    if isinstance(term, Tensor):
-        return term
-    left, right = term
-    if left.is_floating_point():
-        return torch.bmm(left.mT, right)
-    zeros = right.new_zeros(len(right), *parameter.shape)
-    return zeros.scatter_add_(1, left[..., None].expand_as(right), right)
-
-
-def _total(term: Term, parameter: Tensor) -> Tensor:
-    if isinstance(term, Tensor):
-        return term.sum(0)
-    left, right = term.left.flatten(0, 1), term.right.flatten(0, 1)
-    if left.is_floating_point():
-        return left.T @ right
-    return right.new_zeros(parameter.shape).index_add_(0, left, right)

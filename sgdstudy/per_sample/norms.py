@@ -1,228 +1,172 @@
-"""`SampleNorms` listens to one forward and backward pass, and works out each sample's share."""
+"""`SampleNorms`: each sample's squared gradient norm, from the backward passes of any code."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
-from torch.linalg import vector_norm
-from torch.nn.modules.module import (
-    _global_forward_hooks_with_kwargs,
-    register_module_forward_hook,
-    register_module_forward_pre_hook,
-)
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
-from sgdstudy.per_sample.attention import Projections
-from sgdstudy.per_sample.calls import Call, Layout, NotExact, leaves, nodes_of
-from sgdstudy.per_sample.generic import rerun, tensors_in
-from sgdstudy.per_sample.gradients import HALF, Norms, Term
-from sgdstudy.per_sample.layers import linear, mixes_samples, rule_for
-from sgdstudy.per_sample.shared import broadcasts, users_of
+from sgdstudy.errors import NotExact, first_line
+from sgdstudy.per_sample.anatomy import Anatomy
+from sgdstudy.per_sample.batches import possible_sizes, take
+from sgdstudy.per_sample.graph import Graph, name_of, plain_arithmetic
+from sgdstudy.per_sample.shares import PassLengths, Shares
+from sgdstudy.per_sample.survey import Survey, Surveyor, trace
 
-OUTSIDE = "Use each weight only through a call of its layer."
+AUDITED = 7  # A prime, so that a batch is unlikely to share its size with another axis.
+
+
+def batch_norm_in(module: nn.Module) -> _BatchNorm | None:
+    """The first that uses the statistics of the batch."""
+    layers = (layer for layer in module.modules() if isinstance(layer, _BatchNorm))
+    return next((layer for layer in layers if layer.training or layer.running_mean is None), None)
+
+
+def survey(module: nn.Module, anatomy: Anatomy, sizes: Sequence[int], names: Mapping[int, str]) -> tuple[Survey, int]:
+    """With the first of `sizes` that the graph bears out. It takes two backward passes, and reads from the device."""
+    if layer := batch_norm_in(module):
+        raise NotExact(f"{type(layer).__name__} mixes the samples")
+    if any(name_of(node) == "CheckpointFunction" for node in anatomy.graph.users):
+        raise NotExact("reentrant checkpointing hides some layers")
+    try:
+        with plain_arithmetic():
+            traces = trace(anatomy)
+    except RuntimeError as error:
+        raise NotExact(f"a second backward pass failed: {first_line(error)}") from None
+    faults = []
+    for size in sizes:
+        try:
+            return Surveyor(anatomy, traces, size, names).survey(), size
+        except NotExact as error:
+            faults.append(str(error))
+    raise NotExact(faults[0])
 
 
 class SampleNorms:
-    """‖∇ℓ_i‖² for each sample i, from the backward pass of the summed loss Σ ℓ_i.
+    """‖∇ℓ_i‖² for each sample i, from the backward pass of the sum or the mean of the ℓ_i.
 
         meter = SampleNorms(module)
         with meter.recording(len(x)):
-            loss_fn(module(x), y).sum().backward()
+            loss_fn(module(x), y).backward()
         meter.squared_norms()
 
-    Nothing is read back from the device, and no hook outlives a recording. `NotExact` is raised for
-    whatever the layers and the autograd graph show to be inexact. Only values can show that a module's
-    own code mixes samples (`x - x.mean(0)`), so call `audit` once on a module that you did not write.
+    `NotExact` is raised for whatever the autograd graph shows to be inexact. It cannot show that a module mixes
+    its inputs (`x - x.mean(0)`), so call `audit` once on a module that you did not write.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.layout = Layout()
-        self.calls: list[Call] = []
-        self._names = {
-            layer: name
-            for name, layer in module.named_modules()
-            if not isinstance(layer, torch.jit.ScriptModule)  # These call no hooks.
-            and (layer._parameters or isinstance(layer, nn.modules.batchnorm._BatchNorm))
-        }
-        self._attention = {each for each in self._names if type(each) is nn.MultiheadAttention and each.bias_k is None}
-        self._handles: list[RemovableHandle] = []
-        self._modes: list[Projections] = []
-        self._shortcuts: dict[Node, list[Node]] = {}
-        self._outputs: list[Node] = []
-        self.mixing: NotExact | None = None
+        self.survey: Survey | None = None
+        self._passes: list[tuple[Shares | PassLengths, Tensor, bool]] = []
+
+    def listen(self, graph: Graph, size: int, totals: bool = False) -> Shares:
+        """To the coming backward pass. Only the first graph of each kind costs a survey."""
+        try:
+            uses = self.survey.uses(graph)[0] if self.survey else None
+        except KeyError:
+            uses = None
+        if uses is None:
+            anatomy = Anatomy(graph)
+            names = {id(p): name for name, p in self.module.named_parameters() if p.requires_grad}
+            found = survey(self.module, anatomy, [size], names)[0]
+            if found.ambiguous:
+                raise NotExact("two axes could hold the samples, which `audit` would tell apart")
+            if reason := found.unreadable or anatomy.why_unequal(size):
+                raise NotExact(reason)
+            self.survey, uses = found, found.uses(graph)[0]
+        return Shares(uses, size, totals)
 
     @contextmanager
     def recording(self, batch_size: int) -> Iterator[None]:
-        self.start(batch_size)
-        if isinstance(self.module, torch.jit.ScriptModule):
-            raise NotExact("a TorchScript module hides its layers")
+        """Each backward pass within it must be that of `batch_size` samples."""
+
+        def before_backward(loss: Tensor) -> None:
+            self._close_last()
+            graph = Graph((loss.sum() if loss.ndim else loss).grad_fn)
+            trained = [p for p in self.module.parameters() if p.requires_grad]
+            listener = self.listen(graph, batch_size) if batch_size > 1 else PassLengths(trained)
+            with plain_arithmetic():
+                weight = Anatomy(graph).sample_weight(batch_size) if batch_size > 1 else (torch.ones(()), False)
+            self._passes.append((listener, *weight))
+
+        self._passes = []
         try:
-            yield
+            with BeforeBackward(before_backward):
+                yield
         finally:
-            self.stop()
+            self._close_last()
 
-    def start(self, batch_size: int) -> None:
-        """Listen to forward passes until `stop`. The backward pass may come after that."""
-        self.clear()
-        self.layout.batch_size = batch_size
-        # The hooks are global, so that a copy of the module carries none.
-        self._handles.append(register_module_forward_hook(self._after, with_kwargs=True, always_call=True))
-        if self._attention:
-            self._handles.append(register_module_forward_pre_hook(self._enter_attention))
-
-    def stop(self) -> None:
-        while self._handles:
-            handle = self._handles.pop()
-            handle.remove()
-            _global_forward_hooks_with_kwargs.pop(handle.id, None)  # PyTorch forgets this entry.
-        while self._modes:
-            self._leave_attention()
-
-    def clear(self) -> None:
-        """Stop, and let go of the recorded activations."""
-        self.stop()
-        self.calls, self._shortcuts, self._outputs, self.mixing = [], {}, [], None
-
-    def before_backward(self, loss: Tensor) -> list[Tensor]:
-        """Stop, forget any backward pass so far, and return the parameters with an unrecorded use.
-
-        Those reach `loss` by a path outside every recorded call, as they do in a penalty.
-        """
-        self.stop()
-        for call in self.calls:
-            call.grads[:] = [None] * len(call.grads)
-        return self._strays(nodes_of([loss]))
-
-    def watch_shared(self, *results: Tensor) -> None:
-        """Before the backward pass from `results`, find where each shared output is broadcast over the samples."""
-        layout = self.layout
-        if layout.learning:
-            layout.shared.clear()
-            layout.shared.update(call.name for call in self.calls if call.lacks_samples())
-        if layout.shared:
-            users = users_of(nodes_of(results))
-            for call in self.calls:
-                if call.name in layout.shared and call.nodes and (nodes := broadcasts(call.nodes[0], users)):
-                    call.watch_broadcasts(nodes)
+    def _close_last(self) -> None:
+        if self._passes:
+            self._passes[-1][0].close()
 
     def squared_norms(self) -> Tensor:
-        """One value for each sample of the last recording, over all trainable parameters."""
-        if strays := self._strays(self._outputs):
-            raise NotExact(f"{self.names(strays)} is used outside a call of the layer that holds it", OUTSIDE)
-        return self.norms().each()
-
-    def norms(self, parameters: Iterable[Tensor] | None = None) -> Norms:
-        with plain_arithmetic():
-            return self._norms_of_linear_layers(parameters) or Norms.of(self.terms(parameters))
-
-    def _norms_of_linear_layers(self, parameters: Iterable[Tensor] | None) -> Norms | None:
-        """A short cut for the commonest network: Linear layers on vectors, each used once and trained whole."""
-        unused, biases = set(map(id, parameters or ())), []
-        parts: list[Tensor] = []
-        for call in self.calls:
-            if call.rule is not linear or call.spread or (delta := call.grads[0]) is None:
-                return None
-            x, own = call.inputs[0], call.layer._parameters
-            ids = [id(p) for p in own.values() if p is not None]
-            simple = x.ndim == 2 and x.shape[0] == self.layout.batch_size and x.dtype == delta.dtype not in HALF
-            if not (simple and unused.issuperset(ids) and call.intact()):
-                return None
-            unused.difference_update(ids)
-            parts += vector_norm(x, 2, 1), vector_norm(delta, 2, 1)
-            biases.append(len(ids) == 2)
-        return Norms(parts, tuple(biases)) if parts and not self.mixing else None
-
-    def terms(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, list[Term]]:
-        """The per-sample gradients of each recorded use of `parameters`. Call it in `plain_arithmetic`."""
-        self.stop()
-        if self.mixing:
-            raise self.mixing
-        wanted = None if parameters is None else set(map(id, parameters))
-        terms: dict[Tensor, list[Term]] = {}
-        for call in self.calls:
-            if any(grad is not None for grad in call.grads):
-                for parameter, term in call.terms():
-                    if parameter is None or not parameter.requires_grad:
-                        continue
-                    if wanted is None or id(parameter) in wanted:
-                        terms.setdefault(parameter, []).append(term)
-        if not terms:
-            raise NotExact("no gradient reached a call of a layer with trainable parameters")
-        return terms
-
-    def names(self, parameters: Iterable[Tensor]) -> str:
-        wanted = set(parameters)
-        return ", ".join(name for name, p in self.module.named_parameters() if p in wanted)
-
-    def _strays(self, roots: list[Node]) -> list[Tensor]:
-        found = [node.variable for node in leaves(roots, self._shortcuts)]
-        return [leaf for leaf in found if isinstance(leaf, nn.Parameter)]
-
-    def _after(self, layer: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        """Called after every module of the process. After one that raised, there is no `output`."""
-        if layer in self._attention:
-            self._leave_attention()
-        elif output is not None and (name := self._names.get(layer)) is not None:
-            self._after_layer(name, layer, args, kwargs, output)
-        if layer is self.module:
-            self._outputs += nodes_of(outputs := tensors_in(output))
-            self.watch_shared(*outputs)
-
-    def _after_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        own = [p for p in layer._parameters.values() if p is not None and p.requires_grad]
-        if mixes_samples(layer):
-            self.mixing = self.mixing or NotExact(
-                f"{name or 'the module'} ({type(layer).__name__}) normalises over the batch, "
-                "so a sample has no gradient of its own",
-                "Use GroupNorm or LayerNorm, or freeze its statistics with eval().",
-            )
-        elif not own or not torch.is_grad_enabled():
-            return
-        elif rule := rule_for(layer):
-            self._record(Call(name, layer, rule, [*args, *kwargs.values()], self.layout), output)
-        else:
-            arguments = (args, kwargs)
-            call = Call(name, layer, partial(rerun, arguments), tensors_in(arguments), self.layout)
-            self._record_generic(call, tensors_in(output), set(own))
-
-    def _record(self, call: Call, output: Tensor) -> None:
-        call.watch(output)
-        for node in call.nodes:
-            self._shortcuts[node] = nodes_of(call.inputs)
-        self.calls.append(call)
-
-    def _record_generic(self, call: Call, outputs: list[Tensor], own: set[Tensor]) -> None:
-        """The call accounts for the layer's own parameters, and for no other that it uses."""
-        inputs = nodes_of(call.inputs)
-        for output in outputs:
-            call.watch(output)
-        inside = leaves(call.nodes, self._shortcuts | {node: [] for node in inputs})
-        beyond = inputs + [node for node in inside if node.variable not in own]
-        self._shortcuts.update({node: beyond for node in call.nodes if node not in inputs})
-        self.calls.append(call)
-
-    def _enter_attention(self, layer: nn.Module, args: Any) -> None:
-        if layer in self._attention:
-            self._modes.append(Projections(self._names[layer], layer, self.layout, self._record).__enter__())
-
-    def _leave_attention(self) -> None:
-        if self._modes:
-            self._modes.pop().__exit__(None, None, None)
+        """One value for each sample of the last recording, in the order of its passes, over all trained parameters."""
+        if not self._passes:
+            raise NotExact("the last recording held no backward pass")
+        found = []
+        for listener, weight, averaged in self._passes:
+            if isinstance(listener, PassLengths):
+                found.append(torch.stack([length for _, length in listener.found]).square().sum()[None])
+            else:
+                found.append(listener.each() * mean_over(weight, averaged, listener.size, len(self._passes)) ** 2)
+        return torch.cat(found)
 
 
-class plain_arithmetic:
-    """No graph, and no autocast."""
+def mean_over(weight: Tensor, averaged: bool, size: int, passes: int) -> Tensor:
+    """The number of samples that the loss is a mean over: 1 for a sum. Any other factor is part of ℓ_i."""
+    count = torch.full_like(weight, size if averaged else 1)
+    for whole in (1, size, size * passes):
+        count = count.masked_fill((weight * whole - 1).abs() < 1e-3, whole)
+    return count
 
-    def __enter__(self) -> None:
-        self._grad, self._autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
-        torch._C._set_grad_enabled(False)
-        self._autocast.__enter__()
 
-    def __exit__(self, *exception: Any) -> None:
-        self._autocast.__exit__(*exception)
-        torch._C._set_grad_enabled(self._grad)
+class BeforeBackward(TorchFunctionMode):
+    def __init__(self, notify: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.notify = notify
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            self.notify(args[0] if isinstance(args[0], Tensor) else args[0][0])
+        return func(*args, **(kwargs or {}))
+
+
+def audit(meter: SampleNorms, loss_of: Callable[[Any], Tensor], batch: Any) -> None:
+    """Raise `NotExact` unless the meter is exact on `loss_of`, and teach it where the samples lie.
+
+    `loss_of` takes a batch like `batch`, of any size, and returns a scalar. With the random numbers held fixed, half
+    of the samples are replaced, which must not change the others' gradients.
+    Reads from the device. Leaves `.grad`, the buffers and torch's random streams as they were.
+    """
+    parameters = [p for p in meter.module.parameters() if p.requires_grad]
+    device, count = parameters[0].device, next(iter(possible_sizes(batch).values()))
+
+    def norms_of(rows: list[int]) -> Tensor:
+        buffers = [(buffer, buffer.clone()) for buffer in meter.module.buffers()]
+        try:
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                with torch.enable_grad():
+                    loss = loss_of(take(batch, rows))
+                shares = meter.listen(Graph(loss.grad_fn), len(rows))
+                torch.autograd.grad(loss, parameters, allow_unused=True)
+            return shares.each()
+        finally:
+            for buffer, saved in buffers:
+                buffer.data.copy_(saved)
+
+    meter.survey = None
+    rows = [index * count // AUDITED for index in range(AUDITED)]
+    try:
+        norms = norms_of(rows)
+    except NotExact:  # Another axis may have that length too.
+        rows = [index * count // 11 for index in range(11)]
+        norms = norms_of(rows)
+    tolerance = max(torch.finfo(p.dtype).eps for p in parameters) ** 0.5 * norms.norm()
+    for kept in (0, 1):
+        others = norms_of([row if index % 2 == kept else rows[kept] for index, row in enumerate(rows)])
+        if (others - norms)[kept::2].norm() > tolerance:
+            raise NotExact("a sample's gradient depends on the other samples in its batch")

@@ -1,1 +1,1 @@
-"""Readings from an ordinary LightningModule: hooks, extra passes, the kind of its loss, and full data."""
+"""Readings from any PyTorch training loop, by watching it. Nothing here knows Lightning."""

@@ -1,57 +1,34 @@
-"""F, ‖∇F‖² and V of the function that is being trained, from passes over a loader."""
+"""F, ‖∇F‖² and V of the function that is being trained, from a copy of the model and passes over a loader."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils import data
+from torch import Tensor, nn
 
-from sgdstudy.errors import InputError
-from sgdstudy.per_sample import NotExact
-from sgdstudy.per_sample.layers import mixes_samples
-from sgdstudy.probe.objective import Objective
-from sgdstudy.probe.sandbox import Sandbox, held_random_streams
-from sgdstudy.probe.sums import SampleSums, norm_sq, widest
-from sgdstudy.probe.twin import Twin
+from sgdstudy.errors import NotExact, first_line
+from sgdstudy.per_sample.gradients import flatten, widest
+from sgdstudy.probe import sums
+from sgdstudy.probe.inspector import EXACT, Inspector
+from sgdstudy.probe.loaders import Reader, held_random_streams
+from sgdstudy.probe.methods import CONSECUTIVE, NONE, Method
 
 LEAST_BATCHES = 256  # For a variance that is estimated from whole batches.
-MOST_PASSES = 32
+MOST_ROUNDS = 32
 
-
-def require_whole(loader: Any) -> Iterable[Any]:
-    if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
-        raise InputError(f"loader={loader!r} cannot be read again and again. Give a DataLoader or a list.")
-    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
-        whole = not getattr(loader, "drop_last", False)
-    else:
-        with Sandbox(loader.batch_sampler or loader.sampler).entered(torch.device("cpu")) as sampler:
-            drawn = [int(row) for each in sampler for row in (each if isinstance(each, Iterable) else [each])]
-        whole = sorted(drawn) == list(range(len(loader.dataset)))  # type: ignore[arg-type]
-    if not whole:
-        raise InputError(
-            "The loader does not give each sample once, so values from it would not be exact. "
-            "Give one with drop_last=False and no sampler. To train on some rows only, use a Subset."
-        )
-    return loader
+Evaluate = Callable[[Any, Any], Tensor]  # The loss of a model on a batch.
 
 
 @dataclass
-class Totals:
-    """Sums over the samples of one pass."""
+class Means:
+    """Over the samples: of f_i, ∇f_i and ‖∇f_i‖². Where samples mix, a whole batch counts as one."""
 
-    count: int = 0
     loss: Any = 0.0
     gradient: Any = 0.0
-    samples: SampleSums | None = None
-    fault: NotExact | None = None
-
-    def add(self, size: int, loss: Tensor, gradient: Tensor, gain: float) -> None:
-        self.count += size
-        self.loss += widest(loss.detach()).reshape(()) * gain
-        self.gradient += widest(gradient) * gain
+    square: Any = 0.0
 
 
 @dataclass
@@ -61,99 +38,119 @@ class FullData:
     grad_norm_sq: Tensor
     variance: Tensor | None
     method: str
-    fault: NotExact | None = None
 
 
-def private(loader: Any) -> Sandbox:
-    """Without the workers that may be feeding the training."""
-    if isinstance(loader, data.DataLoader):
-        loader = copy.copy(loader)
-        vars(loader).update(_iterator=None, persistent_workers=False)
-    return Sandbox(loader)
+class Copy:
+    """A copy of the model, with the same weights."""
+
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor], evaluate: Evaluate) -> None:
+        if not set(map(id, trained)) <= set(map(id, model.parameters())):
+            raise NotExact("the optimiser trains a tensor outside the model")
+        held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+        outputs: dict[int, Any] = {
+            id(x): x.detach().clone() for x in held if not x.is_leaf
+        }  # `deepcopy` refuses these.
+        try:
+            self.model, self.trained = copy.deepcopy((model, list(trained)), outputs)
+        except Exception as error:
+            raise NotExact(f"the model cannot be copied: {first_line(error)}") from None
+        for layer in self.model.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.flatten_parameters()
+        self.evaluate, self.inspector = evaluate, Inspector(self.model, self.trained)
+        self.parts = sums.Parts(["all"], dict.fromkeys(map(id, self.trained), 0))
+
+    def loss(self, batch: Any) -> Tensor:
+        loss = self.evaluate(self.model, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
+            raise NotExact("the evaluation of a batch gave no loss")
+        return loss
+
+    def is_random(self, make: Callable[[], Any]) -> bool:
+        """Whether the loss draws from the global streams, as dropout does. A loss with its own state has no one F."""
+        with held_random_streams(self.trained[0].device):
+            first = self.loss(make()).detach()
+        again, third = self.loss(make()).detach(), self.loss(make()).detach()
+        if not torch.allclose(first, again, rtol=1e-6, atol=0, equal_nan=True):
+            raise NotExact("the loss of a batch changes from call to call, through some state of its own")
+        return not torch.allclose(again, third, rtol=1e-6, atol=0, equal_nan=True)
+
+    def is_mean(self, reader: Reader) -> bool:
+        """Whether a batch has the same loss as two copies of it, so that its size does not set the units."""
+        modes = [(layer, layer.training) for layer in self.model.modules()]
+        self.model.eval()
+        once, twice = (self.evaluate(self.model, reader.of_rows([0, 1] * copies)).detach() for copies in (1, 2))
+        for layer, training in modes:
+            layer.training = training
+        return torch.allclose(once, twice, rtol=1e-5, atol=0)
+
+    def means(self, batches: Iterable[tuple[Any, int | None, float]], variance: bool) -> Means:
+        """`batches` come with their sizes, if known, and the number of times that each of their samples counts."""
+        found, count = Means(), 0.0
+        for number, (batch, expected, times) in enumerate(batches):
+            sizes, loss = self.inspector.sizes(batch, expected), self.loss(batch)
+            seen, begin = self.inspector.listen(loss, sizes, checked=number < 8, alone=variance, sign_seed=number)
+            loss.grad_fn.register_prehook(lambda grads, begin=begin: begin(grads[0], True))  # type: ignore[union-attr]
+            grads = torch.autograd.grad(loss, self.trained, allow_unused=True)
+            seen.close()
+            if all(grad is None for grad in grads):
+                raise NotExact("`evaluate` does not use the model that it is given")
+            if seen.method.name == NONE:
+                raise NotExact(seen.method.because)
+            whole = [torch.zeros_like(p) if grad is None else grad for p, grad in zip(self.trained, grads, strict=True)]
+            weight = times * seen.size
+            count += weight
+            found.loss += weight * widest(seen.loss.reshape(()))
+            found.gradient += widest(flatten([grad.to(loss.device) for grad in whole])) * weight
+            found.square += weight * sums.pass_sums([seen], self.parts)[0, sums.PARTS]
+        return Means(found.loss / count, found.gradient / count, found.square / count)
+
+    def method_for(self, batch: Any, size: int | None) -> Method:
+        self.inspector.inspect(self.loss(batch), self.inspector.sizes(batch, size), checked=True)
+        return self.inspector.method
 
 
-def is_random(twin: Twin, batch: Any) -> bool:
-    """Whether the loss draws from the global streams, as dropout does. A loss with its own state has no one F."""
-    with held_random_streams(twin.module.device):
-        first = twin.loss(batch).detach()
-    again, third = twin.loss(batch).detach(), twin.loss(batch).detach()
-    if not torch.allclose(first, again, rtol=1e-6, atol=0, equal_nan=True):
-        raise NotExact("the loss of a batch changes from call to call, through state that the module keeps")
-    return not torch.allclose(again, third, rtol=1e-6, atol=0, equal_nan=True)
+def by_samples(model: Copy, reader: Reader, size: int, variance: bool) -> FullData:
+    """A random loss takes two rounds: the product of their gradients is unbiased for ‖∇F‖², and a square is not."""
+    random = model.is_random(lambda: reader.of_rows([0, 1]))
+    resized = None if reader.has_size(size) or model.is_mean(reader) else size
+    rounds = [model.means(reader.each_sample_once(resized), variance) for _ in range(1 + random)]
+    first, last, method = rounds[0], rounds[-1], model.inspector.method
+    signal = first.gradient.dot(last.gradient)
+    spread = ((first.square + last.square) / 2 - signal).clamp(min=0) if variance else None
+    how = "two passes over the loader, with the training's randomness" if random else "exact, over the loader"
+    if method != EXACT:
+        how = f"means over the loader's batches, with V from {method}"
+    return FullData((first.loss + last.loss) / 2, (first.gradient + last.gradient) / 2, signal, spread, how)
 
 
-def one_pass(objective: Objective, twin: Twin, loader: Iterable[Any], variance: bool) -> Totals:
-    totals, meter = Totals(), objective.meter_for(twin)
-    for index, raw in enumerate(loader):
-        batch = twin.prepare(raw)
-        size = objective.feed.count_in(loader, batch, index)
-        gain = 1 if objective.summed(batch, size) else size
-        with meter.recording(size):
-            loss = twin.loss(batch)
-            strays = meter.before_backward(loss)
-            try:
-                if not totals.fault:
-                    objective.require_exact(meter, batch, strays)
-                    meter.watch_shared(loss)
-            except NotExact as error:
-                totals.fault = error
-            totals.add(size, loss, twin.gradient(loss), gain)
-        if variance and not totals.fault:
-            part = SampleSums.of(meter, twin.parameters, gain).widest()
-            totals.samples = totals.samples + part if totals.samples else part
-        meter.clear()
-    return totals
+def by_batches(model: Copy, reader: Reader, size: int) -> FullData:
+    """Where samples mix, F is the mean loss of random batches of the training's size, and V their variance over φ."""
+    n, because = reader.rows, model.inspector.method.because
+    if n < size:
+        raise NotExact(f"{because}, and only a DataLoader over an indexable training set gives batches like its own")
+    rounds = min(MOST_ROUNDS // 2, math.ceil(LEAST_BATCHES / 2 / (n // size)))
+    one, other = (model.means(reader.shuffled(size, rounds, seed), variance=False) for seed in (0, 1))
+    signal, factor = one.gradient.dot(other.gradient), (n - size) / (size * max(n - 1, 1))
+    spread = ((one.square + other.square) / 2 - signal) / factor if n >= 2 * size else None
+    how = f"{2 * rounds * (n // size):,} random batches of {size} (approximate), because {because}"
+    return FullData((one.loss + other.loss) / 2, (one.gradient + other.gradient) / 2, signal, spread, how)
 
 
-def by_samples(objective: Objective, twin: Twin, loader: Iterable[Any], variance: bool) -> FullData:
-    """A random loss takes two passes: the product of their gradients is unbiased for ‖∇F‖², and a square is not."""
-    if (raw := next(iter(loader), None)) is None:
-        raise NotExact("the loader is empty")
-    random = is_random(twin, twin.prepare(raw))
-    passes = [one_pass(objective, twin, loader, variance) for _ in range(1 + random)]
-    first, last, n = passes[0], passes[-1], passes[0].count
-    if objective.feed.scheme and n != len(objective.feed.rows):
-        raise NotExact(f"the loader has {n:,} samples, and the training set {len(objective.feed.rows):,}")
-    spread = None
-    if first.samples and last.samples and not (first.fault or last.fault):
-        # Each pass's own mean holds a share of the noise, which the difference of the two gives back.
-        lost = norm_sq(first.samples.total - last.samples.total) / (2 * n**2)
-        spread = (first.samples.scatter() + last.samples.scatter()) / (2 * n) + lost
-    signal = first.gradient.dot(last.gradient) / n**2
-    method = "two passes over the loader, with the training's randomness" if random else "exact, over the loader"
-    loss, gradient = (first.loss + last.loss) / (2 * n), (first.gradient + last.gradient) / (2 * n)
-    return FullData(loss, gradient, signal, spread, method, first.fault or last.fault)
-
-
-def by_batches(objective: Objective, twin: Twin, loader: Any, size: int) -> FullData:
-    """With BatchNorm, F is the mean loss of random batches of the training's `size`, and V is their variance over φ."""
-    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
-        raise NotExact("BatchNorm needs batches like the training's, which only an indexable DataLoader can give")
-    n = len(loader.dataset)  # type: ignore[arg-type]
-    if n < size or (objective.feed.scheme and n != len(objective.feed.rows)):
-        raise NotExact(f"the loader's {n:,} samples are not the training set")
-    options = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers, "drop_last": True}
-    shuffled = data.DataLoader(loader.dataset, size, True, generator=torch.Generator().manual_seed(0), **options)  # type: ignore[arg-type]
-    passes = min(MOST_PASSES, max(2, -(-LEAST_BATCHES // len(shuffled))))
-    halves, squares = [Totals(), Totals()], 0.0
-    for number in range(passes):
-        for raw in shuffled:
-            batch = twin.prepare(raw)
-            gain = 1 if objective.summed(batch, size) else size
-            gradient = twin.gradient(loss := twin.loss(batch))
-            halves[number % 2].add(size, loss, gradient, gain)
-            squares += widest(norm_sq(gradient)) * (gain / size) ** 2  # type: ignore[assignment]
-    count, (one, other) = halves[0].count + halves[1].count, (half.gradient / half.count for half in halves)
-    signal, gradient = one.dot(other), (halves[0].gradient + halves[1].gradient) / count
-    factor = (n - size) / (size * max(n - 1, 1))
-    spread = (squares * size / count - signal) / factor if n >= 2 * size else None
-    method = f"estimated from {count // size:,} random batches of {size}, since BatchNorm mixes their samples"
-    return FullData((halves[0].loss + halves[1].loss) / count, gradient, signal, spread, method)
-
-
-def full_data(objective: Objective, loader: Iterable[Any], variance: bool, batch_size: int) -> FullData:
-    module = objective.module
-    with objective.twin() as twin, private(loader).entered(module.device) as copied:
-        if any(map(mixes_samples, module.modules())):
-            return by_batches(objective, twin, copied, batch_size)
-        return by_samples(objective, twin, copied, variance)
+def full_data(
+    model: nn.Module, trained: Sequence[Tensor], evaluate: Evaluate, loader: Any, size: int, variance: bool
+) -> FullData:
+    """`size` is that of a training batch. Whatever the user's code raises here comes out as `NotExact`."""
+    device, reader = trained[0].device, Reader(loader)
+    precision = torch.autocast(device.type, enabled=False)
+    eager = torch.compiler.set_stance("force_eager")  # Each copy would otherwise be compiled anew.
+    with held_random_streams(device, reader.owners()), torch.enable_grad(), precision, eager:
+        try:
+            twin = Copy(model, trained, evaluate)
+            if size > 1 and twin.method_for(*reader.first(size)).name == CONSECUTIVE:
+                return by_batches(twin, reader, size)
+            return by_samples(twin, reader, size, variance)
+        except NotExact:
+            raise
+        except Exception as error:
+            raise NotExact(f"the evaluation on a copy of the model failed: {first_line(error)}") from None

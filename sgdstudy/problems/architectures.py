@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.per_sample import linear_norms
-from sgdstudy.per_sample.gradients import Norms, total
+from sgdstudy.per_sample.gradients import flatten
+from sgdstudy.per_sample.graph import Graph
 from sgdstudy.problems.base import Moments, Rows, checked_splits, norm_sq, take
 from sgdstudy.problems.network import Network, trainable
 
@@ -146,14 +147,13 @@ class CNN(Classifier):
 
     def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The samples' gradients add up to the batch's, so autograd need only reach the first layer's bias."""
-        if not self.built_in:
+        if not self.built_in or len(y) == 1:
             return super().backward(x, y)
-        with torch.enable_grad(), self.meter.recording(len(y)):
+        with torch.enable_grad():
             loss = self.summed_loss(self.working(x), y)
-            torch.autograd.grad(loss, self.parameters[1])
-        with torch.no_grad():
-            terms = self.meter.terms()
-            return loss.detach(), total(terms, self.parameters), Norms.of(terms).each()
+        shares = self.meter.listen(Graph(loss.grad_fn), len(y), totals=True)
+        torch.autograd.grad(loss, self.parameters[1])
+        return loss.detach(), flatten([shares.totals[p] for p in self.parameters]), shares.each()
 
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
         """A CPU takes the replicas faster one at a time, unless their batches are small."""

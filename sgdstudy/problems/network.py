@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sgdstudy.errors import InputError, require_number
 from sgdstudy.per_sample import NotExact, SampleNorms, audit
 from sgdstudy.per_sample.gradients import flatten
+from sgdstudy.per_sample.graph import Graph
 from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits, take
 from sgdstudy.problems.placed_loss import FollowOutputs
 
@@ -180,15 +181,16 @@ class Network(Problem):
         except NotExact as reason:
             raise InputError(
                 f"This module's samples have no exact gradient norms: {reason}. "
-                "sgdstudy.callbacks can still estimate the variance, from two batches."
+                "sgdstudy.Monitor can still estimate the variance in a loop of your own."
             ) from reason
 
     def backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Σ ℓ_i, its gradient, and each ‖∇ℓ_i‖², at `self.weights`."""
-        with torch.enable_grad(), self.meter.recording(len(y)):
+        with torch.enable_grad():
             loss = self.summed_loss(self.working(x), y)
-            gradient = flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
-        return loss.detach(), gradient, self.meter.squared_norms()
+        shares = self.meter.listen(Graph(loss.grad_fn), len(y)) if len(y) > 1 else None
+        gradient = flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        return loss.detach(), gradient, shares.each() if shares else gradient.square().sum()[None]
 
     def moments(self, theta: Tensor, rows: Rows) -> Moments:
         results = []

@@ -14,6 +14,7 @@ from sgdstudy.report.answer import run_lead
 from sgdstudy.report.charts import AXES, Chart, draw, encode
 from sgdstudy.report.comparison import colour, sweep_sections
 from sgdstudy.report.figures import charts, measured
+from sgdstudy.report.fit_comparison import fit_charts, fits_lead, fits_table, has_fits
 from sgdstudy.report.layout import Cell
 from sgdstudy.report.lead import Lead
 from sgdstudy.report.own_fit import own_charts, own_lead
@@ -43,6 +44,8 @@ class Figures(dict):
 def overlays(runs: Mapping[Any, Run]) -> list[Chart]:
     if not runs or not all(isinstance(run, Run) for run in runs.values()):
         raise InputError('plot takes a run, a sweep, a search, or runs by name as in {"constant": run, …}.')
+    if has_fits(runs):
+        return fit_charts(runs)
     found = []
     for metric, x in [*((metric, "step") for metric in OVERLAID), (OVERLAID[0], "samples")]:
         word, x_label = AXES[x]
@@ -61,7 +64,9 @@ def plot(result: Run | Sweep | Tuning | Mapping[Any, Run]) -> Figures:
         raise InputError(
             f"The experiments' figures are in {result.folder / 'figures'}, and their numbers in `results`."
         )
-    if isinstance(result, Sweep):
+    if isinstance(result, Sweep) and has_fits(result.runs):
+        found = fit_charts(result.runs)
+    elif isinstance(result, Sweep):
         found = [chart for section in sweep_sections(pools(result)) for chart in section.charts]
     elif isinstance(result, Tuning):
         found = tuning.charts(result)
@@ -84,6 +89,8 @@ def summary_html(title: str, lead: Lead, table: list[list[Any]]) -> str:
 def as_html(result: Run | Sweep | Tuning) -> str:
     if isinstance(result, Tuning):
         return summary_html(tuning.title(result), tuning.lead(result), tuning.table(result))
+    if isinstance(result, Sweep) and has_fits(result.runs):
+        return summary_html("A comparison of fits", fits_lead(result.runs), fits_table(result.runs))
     if isinstance(result, Sweep):
         ranked = by_rank(pools(result))
         table = next((section.table for section in ranking(result, ranked)), [])

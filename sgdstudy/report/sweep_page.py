@@ -4,6 +4,7 @@ import numpy as np
 
 from sgdstudy.report.answer import ending
 from sgdstudy.report.comparison import GAP, LR, SWEEP_CHARTS, sweep_sections
+from sgdstudy.report.fit_comparison import fits_page, has_fits
 from sgdstudy.report.layout import Cell, Page, Section, write_page
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
 from sgdstudy.report.names import name_of
@@ -15,7 +16,7 @@ from sgdstudy.runs.sweep import Sweep
 from sgdstudy.theory.statistics import standard_error, within_noise
 from sgdstudy.verdicts import VIOLATED, tally
 
-SWEEP_VIEWS = tuple(f"{FIGURES}/{name}.pdf" for name in SWEEP_CHARTS)
+SWEEP_VIEWS = tuple(f"{FIGURES}/{name}.pdf" for name in (*SWEEP_CHARTS, "fits_*"))
 NEED_TUNING = ("schedule", "optimizer")
 SHOWN_ROWS, MOST_ALERTS = 16, 3
 ENDED = {
@@ -147,6 +148,11 @@ def by_rank(found: list[Pool]) -> list[Pool]:
 
 
 def write_sweep_report(sweep: Sweep) -> None:
+    if has_fits(sweep.runs):
+        page = fits_page(sweep.runs)
+        page.lead.alerts += [f"{name} failed: {message}" for name, message in sweep.failures.items()]
+        write_page(sweep.folder, page)
+        return
     found = pools(sweep)
     ranked, over = by_rank(found), f" over {', '.join(sweep.swept)}" if sweep.swept else ""
     problems = {

@@ -10,11 +10,10 @@ from sgdstudy.runs.disk import write_json
 from sgdstudy.runs.folder import SUMMARY
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import EXACT
-from sgdstudy.runs.tensorboard import BANDS, TensorBoard
+from sgdstudy.runs.tensorboard import BANDS, GLANCE, TensorBoard
 from sgdstudy.theory.claims import Claim, tightest_bound
 
 PREDICTED = ("suboptimality", "grad_norm_sq", "distance_sq", "variance")
-GLANCE = "at_a_glance"  # The first group by the alphabet, which is the one that opens.
 
 
 def require_room(folder: Path, report: bool) -> None:
@@ -76,14 +75,6 @@ def draw_theory(run: Run, claims: list[Claim], board: TensorBoard) -> None:
     )
 
 
-def log_figures(images: dict[str, bytes], board: TensorBoard) -> None:
-    """The first two also stand in the group that TensorBoard shows first."""
-    for place, (name, png) in enumerate(images.items()):
-        board.log_image(name, png, "figures")
-        if place < 2:
-            board.log_image(name, png, GLANCE)
-
-
 def publish(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoard | None, report: bool) -> None:
     """The summary comes last, since it marks the run as ended."""
     assert run.folder is not None
@@ -95,5 +86,5 @@ def publish(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoar
 
         images = write_run_report(run, claims)
         if board:
-            log_figures(images, board)
+            board.log_figures(images)
     write_json(run.folder / SUMMARY, run.summary)

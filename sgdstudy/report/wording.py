@@ -25,11 +25,15 @@ def data_name(source: dict[str, Any]) -> str:
 
 def headline(run: Run) -> str:
     config, last = run.info.config, len(run.steps) - 1
+    if config.loop == OWN_LOOP and run.status == "diverged":  # A user's loop runs on regardless.
+        last = run.first_lost_step or last
     ending = f"in {run.info.seconds:.1f} s" if run.status == "finished" else f"at step {max(last, 0):,}"
     size = f"{counted(config.seeds, 'seed')} × {counted(config.steps, 'step')}"
     method = f"{config.rule} at batch {config.batch}"
     if config.loop != OWN_LOOP:
         method += f", {config.schedule['name']} steps from {number(config.schedule['lr'])}"
+    elif (lr := run.steps["lr"]).notna().any():
+        method += f", {'step size' if lr.nunique() == 1 else 'peak step size'} {number(lr.max())}"
     return f"{config.problem['name']} on {data_name(config.data)}, {method}, {size}: {run.status} {ending}"
 
 

@@ -4,6 +4,7 @@ Means, errors and sums are taken on the device, and come to the host in one tran
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sgdstudy.compiled import compiled
 from sgdstudy.metrics import METRICS, PER_SEED, RUNNING_SUMS, TABLE
 from sgdstudy.readings import Readings, Series, to_device_of
 from sgdstudy.runs.run import Run
@@ -27,25 +27,12 @@ SEED_COLUMNS = (*PER_SEED, *RUNNING_SUMS)
 Reduced = dict[tuple[str, str], Series]
 
 
-@compiled
-def row_moments(values: np.ndarray) -> np.ndarray:
-    """Each row's mean and Σ(x − mean)², about its first entry so that equal seeds give exactly 0."""
-    out = np.empty((2, len(values)))
-    for i in range(len(values)):
-        total = squares = 0.0
-        for j in range(values.shape[1]):
-            offset = values[i, j] - values[i, 0]
-            total += offset
-            squares += offset * offset
-        out[0, i] = values[i, 0] + total / values.shape[1]
-        out[1, i] = squares - total * total / values.shape[1]
-    return out
-
-
 def mean_and_error(values: Tensor) -> tuple[Tensor, Tensor]:
     """Over two or more seeds. On a CPU, PyTorch's `var_mean` would take longer than the SGD steps."""
     seeds = values.shape[1]
     if values.is_cpu:
+        from sgdstudy.runs.moments import row_moments  # One seed does not wait for Numba.
+
         mean, scatter = torch.from_numpy(row_moments(values.numpy()))
     else:
         scatter, mean = torch.var_mean(values, 1, correction=seeds - 1)
@@ -104,6 +91,15 @@ class Record:
         self.spare: list[np.ndarray] = []  # Of one large array, whose pages are far cheaper to touch than small ones.
         self.snapshots: dict[int, dict[str, np.ndarray]] = defaultdict(dict)  # By step, then by name.
         self.sums = {name: np.zeros(seeds) for name in RUNNING_SUMS}
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, Any]) -> "Record":
+        """The rows so far of one seed."""
+        record = cls()
+        for name, values in columns.items():
+            record.make_room(len(values))
+            record.column(name)[: len(values)], record.rows = np.asarray(values), len(values)
+        return record
 
     def column(self, name: str) -> np.ndarray:
         if name not in self.columns:

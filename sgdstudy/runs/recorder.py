@@ -7,32 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from sgdstudy.metrics import METRICS
-from sgdstudy.probe.parts import PREFIX
+from sgdstudy.metrics import METRICS, PART_PREFIX
 from sgdstudy.readings import Readings
 from sgdstudy.runs.record import Record
 from sgdstudy.runs.tensorboard import TensorBoard
 
 
 def always_recorded(name: str) -> bool:
-    return not METRICS[name].meter if name in METRICS else name.startswith(PREFIX)
+    return not METRICS[name].meter if name in METRICS else name.startswith(PART_PREFIX)
 
 
 class Recorder:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, record: Record, refresh: Callable[[], None] | None = None) -> None:
+        """`refresh` asks the producer for the readings that it still holds."""
+        self.record, self.refresh = record, refresh
         self.meters: list[Any] = []
         self.logged: np.ndarray | None = None  # Which rows the loggers get, if not all.
         self.names: dict[str, str] = {}  # What the loggers call each metric that has come.
         self.latest: dict[str, torch.Tensor] = {}
-        self.refresh: Callable[[], None] = lambda: None  # Asks the producer for what it still holds.
 
     def take(self, readings: Readings) -> None:
         metrics = {name: each for name, each in readings.series.items() if always_recorded(name)}
         for meter in self.meters:
             metrics |= meter.metrics(readings)
         self.record.add(metrics, readings)
-        self.names |= {name: name for name in metrics if name not in self.names}
+        self.names |= {name: name for name in metrics if name not in self.names and not name.startswith(PART_PREFIX)}
 
     def log(self, trainer: Any, start: int) -> None:
         """Show the rows from `start` on to the loggers, and the last values to callbacks that monitor one."""

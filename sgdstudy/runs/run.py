@@ -71,6 +71,14 @@ class Run(Shown):
         return Sampler(self.info.data.n, self.info.config.sampling).factor(batch)
 
     @property
+    def first_lost_step(self) -> int | None:
+        """The step from which the batch loss was never finite again, if there is one."""
+        losses = self.steps["batch_loss"][self.steps["batch"].notna()]
+        lost = np.logical_and.accumulate(~np.isfinite(losses.to_numpy())[::-1])[::-1]
+        recorded = losses.notna().any()
+        return int(losses.index[lost][0]) if recorded and lost.any() else None
+
+    @property
     def snapshots(self) -> np.ndarray:
         return self.seeds["step"].to_numpy()[:: self.info.config.seeds]
 

@@ -126,10 +126,18 @@ def announce(folder: Path, choices: Choices, command: str) -> None:
 
 
 def differing(configs: list[dict[str, Any]]) -> list[str]:
-    """For runs that no sweep made: the keys that differ, less those that may follow from the others."""
+    """For runs that no sweep made: the keys that differ, less those that follow from the others."""
+
+    def kinds(keys: list[str]) -> int:
+        return len({tuple(str(config.get(key)) for key in keys if key != "seed") for config in configs})
+
     keys = [k for k in dict.fromkeys(k for c in configs for k in c) if len({str(c.get(k)) for c in configs}) > 1]
-    keys = [key for key in keys if "." not in key or key.split(".")[0] not in keys]
-    return [key for key in keys if not key.startswith(("schedule.", "measure."))] or keys[:1]
+    own = [key for key in keys if "." not in key or key.split(".")[0] not in keys]
+    chosen = [key for key in own if not key.startswith(("schedule.", "measure."))]
+    for key in keys:
+        if not key.startswith("measure.") and kinds([*chosen, key]) > kinds(chosen):
+            chosen.append(key)
+    return chosen or keys[:1]
 
 
 def load_sweep(folder: Path) -> Sweep:

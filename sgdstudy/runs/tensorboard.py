@@ -1,4 +1,4 @@
-"""A TensorBoard logger that writes whole blocks of rows.
+"""TensorBoard's event files, written in whole blocks of rows.
 
 Lightning's own logger takes a call and an event for each number, which would cost far more than the run.
 """
@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
@@ -23,6 +21,7 @@ from sgdstudy.metrics import METRICS, PER_SEED
 from sgdstudy.runs.disk import writing
 
 BANDS = {name: (f"within_2_sem/{name}/lower", f"within_2_sem/{name}/upper") for name in PER_SEED}
+GLANCE = "at_a_glance"  # The first group by the alphabet, which is the one that opens.
 OURS = "events.out.tfevents.*.sgdstudy"
 SETTINGS = (
     "schedule",
@@ -60,7 +59,7 @@ def framed(event: Event) -> bytes:
     return b"".join(parts)
 
 
-class TensorBoard(Logger):
+class TensorBoard:
     """Events are a view of the tables, so a resumed run writes them afresh and no step is doubled."""
 
     def __init__(self, folder: Path, run_name: str) -> None:
@@ -70,14 +69,6 @@ class TensorBoard(Logger):
         self.path: Path | None = None
         self.finals = ["suboptimality", "loss", "grad_norm_sq"]  # For HParams, which draws no run that lacks one.
 
-    name = "tensorboard"
-    version = ""
-
-    @property
-    def save_dir(self) -> str:
-        return str(self.folder.parent)
-
-    @rank_zero_only
     def append(self, records: list[bytes]) -> None:
         with writing(self.folder):
             if self.path is None:
@@ -151,6 +142,13 @@ class TensorBoard(Logger):
                 if (error := columns.get(f"{name}_sem")) is not None:
                     tagged[lower], tagged[upper] = columns[name] - 2 * error, columns[name] + 2 * error
         self.log_rows(steps, tagged)
+
+    def log_figures(self, images: dict[str, bytes]) -> None:
+        """The first two also stand in the group that TensorBoard shows first."""
+        for place, (name, png) in enumerate(images.items()):
+            self.log_image(name, png, "figures")
+            if place < 2:
+                self.log_image(name, png, GLANCE)
 
     def log_image(self, tag: str, png: bytes, group: str = "figures") -> None:
         width, height = struct.unpack(">II", png[16:24])

@@ -17,7 +17,6 @@ from sgdstudy.runs import disk
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import INTERRUPTED, Summary
-from sgdstudy.runs.tensorboard import TensorBoard
 from sgdstudy.schedules import AUTO, BEST, Schedule
 from sgdstudy.signals import stop
 from sgdstudy.theory.assessment import assess
@@ -108,9 +107,9 @@ def train(
 
         fitting = Fitting(study, summary, written, earlier, save_every)
         loggers = list(logger) if isinstance(logger, Sequence) else [logger]
-        board = (
-            TensorBoard(folder / files.TENSORBOARD, summary.config.short_name) if folder and True in loggers else None
-        )
+        board = None
+        if folder and True in loggers:
+            board = trainers.BoardLogger(folder / files.TENSORBOARD, summary.config.short_name)
         if board and problem.heldout_data and getattr(problem, "classify", False):
             board.finals.insert(2, "heldout_accuracy")
         loggers = [each for each in (board, *loggers) if each and each is not True]

@@ -10,13 +10,16 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from sgdstudy.callbacks.meters import EVERY, GradientNorm, GradientVariance, Meter, Suboptimality
+from sgdstudy.callbacks.meters import GradientNorm, GradientVariance, Meter, Suboptimality
 from sgdstudy.errors import InputError
 from sgdstudy.problems import Problem
+from sgdstudy.runs.gauges import EVERY
+from sgdstudy.runs.tensorboard import TensorBoard
 from sgdstudy.schedules import AUTO
 from sgdstudy.training.study import Study
 
@@ -39,6 +42,18 @@ EXPECTED = (
     ".*`srun` command is available",
     ".*LeafSpec",
 )
+
+
+class BoardLogger(TensorBoard, Logger):
+    """The run's event files as a Lightning logger, so that a user's callback can log to them too."""
+
+    name = "tensorboard"
+    version = ""
+    append = rank_zero_only(TensorBoard.append)
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.folder.parent)
 
 
 def effective_options(options: dict[str, Any] | None, loop: str) -> dict[str, Any]:
