@@ -5,6 +5,7 @@ defaults:
 samples: null # a budget of per-sample gradients, in place of steps
 epochs: null # the same, in passes over the data
 target: null # a share of the first gap, such as 0.01; for a network, a loss
+rank_by: gap # or heldout_loss
 
 hydra:
   run:

@@ -52,7 +52,7 @@ class MonitorCallback(TrainerCallback):
         compute_loss = trainer.compute_loss
 
         def watched(model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-            sizes = monitor.inspector.sizes(inputs, None)
+            sizes = monitor.inspector.sizes(inputs, None) or {"": args.train_batch_size}
             loss = compute_loss(model, inputs, *arguments, **keywords)
             if isinstance(loss, Tensor) and loss.requires_grad:  # Evaluation calls it too.
                 loss = loss.mean() if loss.numel() > 1 else loss  # As the Trainer will, under DataParallel.
@@ -75,7 +75,9 @@ class MonitorCallback(TrainerCallback):
         if self._trainer and self.monitor:  # So that the tables reach as far as the checkpoint.
             self.monitor.save()
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: Any, *_: Any, **__: Any) -> None:
+        if args.load_best_model_at_end and self.monitor:  # The weights are no longer those of the last step.
+            self.monitor.readers = {}
         self._end(interrupted=False)
 
     def _end(self, interrupted: bool) -> None:

@@ -163,6 +163,7 @@ class Staged(Schedule):
     stages: Any = AUTO
     growth = 2  # Each automatic stage is this many times longer than the last.
     change = "halved"
+    halves_step = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -171,6 +172,11 @@ class Staged(Schedule):
         if isinstance(self.stages, str) or not isinstance(self.stages, Sequence | np.ndarray):
             raise InputError(f"schedule.stages={self.stages!r} is no list. Give lengths, as in [1000,2000].")
         lengths = tuple(require_integer("schedule.stages", length, least=0) for length in self.stages)
+        if lengths[:1] == (0,) and self.halves_step:
+            raise InputError(
+                f"schedule.stages={list(lengths)} starts with an empty stage, so the first step would not be "
+                "schedule.lr. Leave that stage out, and halve schedule.lr."
+            )
         object.__setattr__(self, "stages", lengths)
 
     def stage(self, step: np.ndarray) -> np.ndarray:
@@ -189,7 +195,8 @@ class Staged(Schedule):
             return {}, []
         if scales.mu > 0 and scales.noise > 0:
             rate, floor = scales.mu * lr, 2 * lr * scales.noise / scales.mu
-            lengths = [math.ceil(math.log(max(1, scales.distance_sq / floor - 1)) / rate)]
+            first = math.ceil(math.log(max(1, scales.distance_sq / floor - 1)) / rate)
+            lengths = [max(first, 1) if self.halves_step else first]
             while sum(lengths) < scales.steps and len(lengths) < 40:
                 lengths.append(math.ceil(math.log(3) * self.growth ** len(lengths) / rate))
             if sum(lengths[:2]) < scales.steps and len(lengths) > 1:
@@ -203,6 +210,7 @@ class StagedBatch(Staged):
     """η_τ = lr, and the batch doubles at the end of each of `stages`, up to n."""
 
     growth = 1
+    halves_step = False
     change = "and the batch doubles (up to n)"
 
     def shape(self, step: np.ndarray) -> np.ndarray:

@@ -11,6 +11,9 @@ import sgdstudy
 from sgdstudy import schedules
 from sgdstudy.theory import ridge
 from sgdstudy.training.trials import GAP, trial
+from sgdstudy.tuning.bench import Bench
+from sgdstudy.tuning.target import Race
+from sgdstudy.tuning.tune import level_of
 
 KINDS = (schedules.Constant, schedules.Inverse, schedules.Sqrt, schedules.Cosine)
 
@@ -67,7 +70,49 @@ def critical_batch(number):
     ]
 
 
+def grid_reaches(problem, target, steps=3000):
+    """Whether gradient descent ends under the target at some constant step."""
+    study = sgdstudy.Study(problem, schedules.Constant("best"), batch="full", steps=steps, search=False)
+    gaps = [trial(study.at_step(study.schedule.lr * 2**k), 0, 1)[GAP].item() for k in range(-2, 5)]
+    return min(gaps) <= target * (problem.constants.initial_loss - problem.constants.f_star)
+
+
+def is_refused(problem, target):
+    """The largest batch decides, so the smaller ones are not run."""
+    bench = Bench(problem, {})
+    return Race(bench, level_of(bench, target)).reach("full", 64, None) is None
+
+
+def hand_set(lr, steps):
+    """Members of the searched families, around the step `lr`."""
+    for each in lr * 2 ** np.arange(-2, 2.1, 0.5):
+        yield from (schedules.Inverse(each, offset=share * steps) for share in (0.003, 0.01, 0.03, 0.1, 0.3))
+        yield from (schedules.Staged(each, stages=[steps // (k + 1)] * k) for k in (2, 3, 4, 5, 7, 10))
+        yield from (schedules.Linear(each, hold=hold) for hold in (0, 0.3, 0.6))
+        yield from (schedules.Cosine(each, warmup=warmup) for warmup in (0, steps // 10))
+
+
+def winner_over_hand_set(problem, seeds=128, **goal):
+    """The winner's gap over that of the best hand-set member at its batch. Other seeds pick five of those."""
+    best = sgdstudy.tune(problem, **goal).summary["best"]
+    kind = getattr(schedules, best["schedule"].title())
+
+    def gap(schedule, seed, count):
+        study = sgdstudy.Study(problem, schedule, batch=best["batch"], steps=best["steps"])
+        return trial(study, seed, count)[GAP].clip(max=1e100).mean()
+
+    rivals = sorted(hand_set(best["lr"], best["steps"]), key=lambda schedule: gap(schedule, 98, seeds // 4))[:5]
+    return gap(kind(best["lr"], **best["options"]), 99, seeds) / min(gap(each, 99, seeds) for each in rivals)
+
+
 if __name__ == "__main__":
+    for name in ("breast_cancer", "diabetes", "california"):
+        problem = load(name)
+        reached = [target for target in np.geomspace(0.5, 1e-6, 30) if grid_reaches(problem, target)]
+        refused = sum(is_refused(problem, target) for target in reached)
+        ratios = [winner_over_hand_set(problem, **goal) for goal in ({"epochs": 20}, {"steps": 1000})]
+        print(f"{name}: {refused} of {len(reached)} targets refused. Winner ÷ hand-set: {np.round(ratios, 2)}")
+    print(f"digits: winner ÷ hand-set: {winner_over_hand_set(load('digits'), 64, steps=300):.2f}", flush=True)
     print("| data |", " | ".join(kind.__name__.lower() for kind in KINDS), "|\n" + "|---" * 5 + "|")
     for name in ("breast_cancer", "diabetes", "california", "a9a", "digits"):
         problem = load(name)

@@ -105,14 +105,84 @@ def test_a_scaler_that_was_not_given_is_an_error():
         plain_loop(backward)
 
 
-def test_a_gradient_that_the_loop_throws_away_is_no_part_of_the_step():
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_gradient_that_the_loop_throws_away_is_no_part_of_the_step(set_to_none):
     def backward(monitor, loss, batch):
         watched(monitor, 7 * loss_of(monitor.model, batch), batch)
-        monitor.model.zero_grad()
+        monitor.model.zero_grad(set_to_none)
         monitor.watch(loss_of(monitor.model, batch), batch)  # It gets no backward pass.
         watched(monitor, loss, batch)
 
     check_run(*plain_loop(backward))
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_other_uses_of_the_graph():
+    def backward(monitor, loss, batch):
+        loss = loss[None] if monitor.step % 2 else loss
+        monitor.watch(loss, batch)
+        torch.autograd.grad(loss, monitor.model.net[-1].bias, retain_graph=True)
+        loss.backward(create_graph=True)
+
+    def by_hand(monitor, loss, batch):
+        monitor.watch(loss, batch)
+        torch.autograd.grad(loss, [*monitor.model.parameters()])
+
+    check_run(*plain_loop(backward))
+    with pytest.warns(UserWarning, match="wrote no"):
+        assert plain_loop(by_hand)[0].steps["batch_grad_norm_sq"].isna().all()
+
+
+def normalised_weights(model, x, y):
+    return (F.cross_entropy(model(x), y, reduction="none") * ((1 + y) / (1 + y).sum())).sum()
+
+
+def noisy_weights(model, x, y):
+    return F.cross_entropy(x @ (model[0].weight[:3] + 3 * torch.randn(3, 5)).T, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("loss", "method"),
+    [
+        (lambda model, x, y: F.cross_entropy(model(x), F.one_hot(y, 3) * 0.7 + 0.1), "per-sample gradients"),
+        (lambda model, x, y: F.cross_entropy(model(x), y, ignore_index=0), "per-sample gradients (approximate)"),
+        (lambda model, x, y: model(x).square().mean().sqrt(), "per-sample gradients (approximate)"),
+        (normalised_weights, "per-sample gradients (approximate)"),
+        (
+            lambda model, x, y: F.cross_entropy(model(torch.cat([x, -x])), y.repeat(2)),
+            "consecutive gradients (approximate)",
+        ),
+        (lambda model, x, y: F.cross_entropy(torch.jit.script(model)(x), y), "consecutive gradients (approximate)"),
+        (noisy_weights, "consecutive gradients (approximate)"),
+    ],
+)
+def test_the_method_follows_the_loss(loss, method):
+    module, variance = Classifier(lr=0.01), GradientVariance()
+    module.training_step = lambda batch: loss(module.net, *batch)
+    train(module, loader(64, shuffle=True, drop_last=True), [variance], steps=100)
+    assert variance.method.partition(",")[0] == method
+    assert variance.history["variance_estimate"][99] > 0
+
+
+def test_ragged_batches_are_not_counted_by_a_guess():
+    def backward(monitor, loss, batch):
+        watched(monitor, loss, (torch.zeros(20), *batch))
+
+    with pytest.warns(UserWarning, match="Give watch their number"):
+        assert plain_loop(backward)[0].steps[["batch", "variance_estimate"]].isna().all(axis=None)
+
+
+def test_the_last_full_data_values_are_those_of_training_mode():
+    def last_variance(evaluated):
+        model = Classifier(nn.Dropout(0.5))
+        with Monitor(model, optimizer := model.configure_optimizers(), evaluate=loss_of, loader=loader(32)) as monitor:
+            watched(monitor, loss_of(model, (X, Y)), X)
+            optimizer.step()
+            model.train(not evaluated)
+        return monitor.run.steps["variance"][1]
+
+    assert last_variance(evaluated=True) == last_variance(evaluated=False)
 
 
 def test_a_closure_is_measured_at_its_first_evaluation():

@@ -187,3 +187,26 @@ def test_weights_and_paths(settings, tmp_path):
     assert grid["F"][-1][0] == pytest.approx(
         np.mean((problem.X @ corner - problem.y) ** 2) / 2 + 0.025 * corner @ corner
     )
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: (z.detach() - y) ** 2,
+        lambda z, y: (z.detach() - y) * (z - y),
+        lambda z, y: (z - y) ** 2 + (z > 0),
+    ],
+)
+def test_a_loss_whose_gradient_is_not_its_slope_is_refused(loss):
+    with pytest.raises(InputError, match="but its gradient is"):
+        sgdstudy.LinearModel(*make_data("ridge"), loss, curvature=2)
+
+
+@pytest.mark.parametrize("loop", ["blocks", "plain"])
+@pytest.mark.parametrize("kind", [sgdstudy.Logistic, sgdstudy.MLP])
+def test_a_problem_keeps_the_data_that_it_was_given(kind, loop):
+    X, y = make_data("binary")
+    problem, untouched = kind(X, y), kind(X.copy(), y.copy())
+    X *= 3
+    y[:] = 0
+    assert_same_tables(*(sgdstudy.train(each, steps=5, seeds=1, loop=loop) for each in (problem, untouched)))

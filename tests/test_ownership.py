@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -45,7 +46,10 @@ def assert_refused(arguments, *words):
     ("arguments", "name"),
     [
         *((RUN, name) for name in ("checkpoint.pt", "report.html", "summary.json", "steps.parquet", "seeds.parquet")),
-        *((RUN, name) for name in ("figures/suboptimality.pdf", "figures", "tensorboard", ".lock")),
+        *(
+            (RUN, name)
+            for name in ("figures/suboptimality.pdf", "figures", "tensorboard", ".lock", "views.json", "trials.npy")
+        ),
         ([*RUN, "loop=plain", "seeds=1", "+trainer.nonsense=1"], "checkpoint.pt"),
         *((SWEEP, name) for name in ("runs.csv", "report.html", "sweep.json", "figures/curves_1_by_steps.pdf")),
         *((SWEEP, name) for name in ("batch=4/error.txt", "batch=4/checkpoint.pt")),
@@ -73,27 +77,68 @@ def test_experiments_may_be_repeated_but_not_dropped():
     assert_refused(RUN, "holds experiments")
 
 
-def test_unrelated_files_stay_and_an_edited_view_is_kept(monkeypatch):
+def set_aside(folder="p"):
+    """The content of each file that was moved, by its former name."""
+    paths = (path for path in Path(folder).glob("set-aside/*/**/*") if path.is_file())
+    return {path.relative_to(folder).as_posix().split("/", 2)[2]: path.read_bytes() for path in paths}
+
+
+def test_unrelated_files_stay_and_an_edited_view_is_set_aside(monkeypatch):
     names = ["slurm-1.out", ".download.part", ".summary.json.1.0.part", "figures/mine.pdf", "results.json", "runs.csv"]
     for name in names:
         put(name)
     assert command(*RUN) == command(*RUN, "steps=70") == 0
-    assert {Path("p", name).read_text() for name in names} == {"mine"}
+    assert set_aside() == {}
 
     put("figures/suboptimality.pdf", "restyled")
-    assert_refused([*RUN, "steps=80"], "suboptimality.pdf is in the way")
-    before = everything()
+    assert command(*RUN, "steps=80") == 0
+    put("report.html", "with notes")
     monkeypatch.setattr(sys, "argv", ["sgdstudy-report", "p"])
-    with pytest.raises(SystemExit, match=r"suboptimality\.pdf is in the way"):
-        report.main()
-    assert everything() == before
+    report.main()
+    assert set_aside() == {"figures/suboptimality.pdf": b"restyled", "report.html": b"with notes"}
+    assert "80 steps" in Path("p/report.html").read_text()
+    assert {Path("p", name).read_text() for name in names} == {"mine"}
+
+
+@pytest.mark.parametrize("arguments", [RUN, SWEEP])
+def test_a_copy_without_hidden_files_and_with_other_line_ends_knows_its_views(arguments):
+    assert command(*arguments) == 0
+    shutil.move("p", "first")
+    shutil.copytree("first", "p", ignore=shutil.ignore_patterns(".*"))
+    for path in (path for path in Path("p").rglob("*") if path.suffix in (".html", ".csv", ".json")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    figure = next(Path("p/figures").iterdir())
+    figure.write_text("restyled")
+    assert command(*arguments, "steps=70") == 0
+    assert set_aside() == {f"figures/{figure.name}": b"restyled"}
 
 
 def test_a_sweep_keeps_its_folder_and_a_table_with_notes():
     assert command(*SWEEP) == 0
     assert_refused(RUN, "holds a sweep")
-    put("runs.csv", Path("p/runs.csv").read_text() + "my note\n")
-    assert_refused(SWEEP, "runs.csv is in the way")
+    noted = Path("p/runs.csv").read_bytes() + b"my note\n"
+    Path("p/runs.csv").write_bytes(noted)
+    assert command(*SWEEP) == 0
+    assert set_aside() == {"runs.csv": noted}
+
+
+def test_the_views_of_an_older_sweep_are_set_aside(monkeypatch):
+    shutil.copytree(Path(__file__).parent / "folders/sweep", "p")
+    views = {
+        name: Path("p", name).read_bytes() for name in ("runs.csv", "report.html", "figures/curves_1_by_steps.pdf")
+    }
+    monkeypatch.setattr(sys, "argv", ["sgdstudy-report", "p"])
+    report.main()
+    assert set_aside() == views
+
+
+def test_a_run_that_goes_on_without_a_report_leaves_no_stale_one():
+    assert command(*RUN) == 0
+    put("figures/suboptimality.pdf", "restyled")
+    assert command(*RUN, "steps=70", "report=false") == 0
+    assert not Path("p/report.html").exists()
+    assert list(Path("p/figures").iterdir()) == []
+    assert set_aside() == {"figures/suboptimality.pdf": b"restyled"}
 
 
 def test_a_run_keeps_its_folder_even_without_its_summary():

@@ -12,13 +12,14 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hypothesis import given
 from hypothesis import strategies as st
-from references import make_problem
+from references import make_data, make_problem
 from test_cli_helpers import command
+from torch.nn.functional import huber_loss
 
 import sgdstudy
 from sgdstudy import InputError, schedules
 from sgdstudy.cli import tune
-from sgdstudy.training import search
+from sgdstudy.training import search, trials
 
 
 @given(st.floats(-12, 12), st.floats(0.3, 3), st.floats(0.1, 30))
@@ -119,15 +120,21 @@ def run_tune(*arguments):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["problem=ridge", "steps=300", "schedule=inverse"],
+        ["problem=ridge", "steps=300"],
+        ["steps=100", "schedule=inverse,staged,poly", "schedule.power=0.6"],
         ["samples=2000", "schedule=constant,linear", "schedule.hold=0.5", "batch=8,32", "problem.l2=0.01"],
         ["problem=mlp", "data.rows=200", "seeds=4", "target=0.5", "batch=4,32"],
     ],
 )
 def test_the_printed_command_gives_the_printed_gap(arguments, tmp_path, capsys):
     assert run_tune(*arguments, f"hydra.run.dir={tmp_path}/search") == 0
+    printed = capsys.readouterr().out
+    ranking = json.loads((tmp_path / "search/tune.json").read_text()).get("ranking", [])
+    for place, row in enumerate(ranking[1:]):
+        assert command(*shlex.split(row["command"])[2:], "report=false", f"hydra.run.dir={tmp_path}/{place}") == 0
+        assert sgdstudy.load(tmp_path / str(place)).final("suboptimality")[0] == pytest.approx(row["gap"], rel=1e-5)
     line, best = (
-        capsys.readouterr().out.splitlines()[-1],
+        printed.splitlines()[-1],
         json.loads((tmp_path / "search/tune.json").read_text())["best"],
     )
     assert line == best["command"] and line.startswith("python scripts/train.py ")
@@ -153,6 +160,7 @@ def test_the_printed_command_gives_the_printed_gap(arguments, tmp_path, capsys):
         (["optimizer=sgd,adam"], "only schedule and batch"),
         (["problem=mlp", "problem.f_star=1", "steps=100"], "below problem.f_star=1"),
         (["batch=0"], "at least 1"),
+        (["rank_by=heldout_loss"], "needs held-out rows"),
         (["targt=0.1"], "Did you mean target"),
     ],
 )
@@ -170,3 +178,99 @@ def test_a_search_replaces_no_other_result(tmp_path):
     with pytest.raises(InputError, match="holds a search"):
         sgdstudy.train(problem, steps=30, **settings)
     assert (tmp_path / "tune.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "changed", [{"dtype": "float32"}, {"loss": lambda z, y: huber_loss(z, y, reduction="none", delta=0.5)}]
+)
+def test_a_search_on_another_loss_or_dtype_is_refused(changed, tmp_path):
+    def search(loss=lambda z, y: huber_loss(z, y, reduction="none"), **settings):
+        problem = sgdstudy.LinearModel(*make_data("ridge"), loss, curvature=1)
+        sgdstudy.tune(problem, steps=5, schedule=schedules.Constant(), out=tmp_path, **settings)
+
+    search()
+    with pytest.raises(InputError, match=r"dtype is float64 there|another objective"):
+        search(**changed)
+
+
+@pytest.mark.parametrize("name", ["breast_cancer", "diabetes"])
+def test_no_target_that_a_grid_reaches_is_refused(name):
+    problem = brute_force.load(name)
+    reached = [target for target in np.geomspace(0.5, 1e-6, 30) if brute_force.grid_reaches(problem, target, 500)]
+    assert len(reached) > 20
+    assert [target for target in [1e-3, *reached] if brute_force.is_refused(problem, target)] == []
+
+
+def test_no_hand_set_schedule_beats_the_winner():
+    assert brute_force.winner_over_hand_set(brute_force.load("breast_cancer"), epochs=20) < 1.1
+
+
+@given(
+    st.sampled_from([schedules.Constant, schedules.Inverse, schedules.Poly, schedules.Sqrt, schedules.Staged]),
+    st.floats(1e-3, 200),
+)
+def test_lr_is_the_first_step(kind, lr):
+    assert sgdstudy.Study(make_problem("binary"), kind(lr), batch=4, steps=100).plan.lr[0] == lr
+
+
+def test_an_empty_first_stage_is_refused():
+    with pytest.raises(InputError, match="empty stage"):
+        schedules.Staged(1.0, stages=[0, 5])
+
+
+def test_among_ties_the_smallest_step_wins():
+    run = sgdstudy.train(make_problem("ridge"), schedules.Constant("best"), batch="full", steps=3000)
+    converged = [row["lr"] for row in run.summary["search"] if row["gap"] and row["gap"] <= 1.02 * run.smallest_gap]
+    assert len(converged) > 1
+    assert run.config["schedule"]["lr"] == min(converged)
+
+
+def test_few_seeds_choose_the_step_that_many_do():
+    problem, settings = make_problem("mlp"), {"optimizer": "momentum", "batch": 8, "steps": 100}
+    few, many = (sgdstudy.Study(problem, schedules.Constant("best"), seeds=n, **settings) for n in (4, 32))
+    assert few.schedule == many.schedule
+
+
+def test_a_winner_that_overfits_is_named_and_the_heldout_loss_can_rank():
+    X, y = make_data("multinomial", n=120, d=16)
+    problem = sgdstudy.MLP(X[:40], y[:40], heldout=(X[40:], y[40:]))
+    settings = {"steps": 200, "batch": 8, "schedule": [schedules.Constant(), schedules.Poly(power=3)]}
+    usual, heldout = (sgdstudy.tune(problem, rank_by=name, **settings) for name in ("gap", "heldout_loss"))
+    lowest = min(row["heldout_loss"] for row in usual.summary["ranking"])
+    assert lowest < usual.summary["best"]["heldout_loss"]
+    assert "set rank_by=heldout_loss" in usual._repr_html_()
+    assert heldout.summary["best"]["heldout_loss"] < lowest
+    assert "It ends at a held-out loss of" in heldout._repr_html_()
+    assert sgdstudy.plot(heldout)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda problem, **out: sgdstudy.tune(problem, steps=50, **out).summary["ranking"],
+        lambda problem, **out: sgdstudy.tune(problem, target=0.1, **out).summary["batches"],
+        lambda problem, **out: sgdstudy.train(problem, schedules.Sqrt("best"), steps=50, **out).summary["search"],
+    ],
+)
+def test_a_stopped_search_repeats_no_trial(start, tmp_path, monkeypatch):
+    def counted(*arguments):
+        if len(made) == stop_at:
+            raise KeyboardInterrupt
+        made.append(arguments)
+        return run_trial(*arguments)
+
+    run_trial, made, stop_at, problem = trials.run_trial, [], None, make_problem("ridge")
+    monkeypatch.setattr(trials, "run_trial", counted)
+    whole, count = start(problem, out=tmp_path / "whole"), len(made)
+    made, stop_at = [], 6
+    with pytest.raises(KeyboardInterrupt):
+        start(problem, out=tmp_path / "stopped")
+    with pytest.raises(InputError, match="has not finished"):
+        sgdstudy.load(tmp_path / "stopped")
+    with pytest.raises(InputError, match="other settings"):
+        start(make_problem("ridge", l2=1.0), out=tmp_path / "stopped")
+    journal, made, stop_at = tmp_path / "stopped/trials.npy", [], None
+    journal.write_bytes(journal.read_bytes()[:-5])  # A kill cuts the last trial short.
+    assert start(problem, out=tmp_path / "stopped") == whole
+    assert len(made) == count - 5
+    assert not journal.exists()

@@ -13,16 +13,17 @@ def write_report(result: Any) -> None:
     from sgdstudy.report import pages, sweep_page
     from sgdstudy.report.tuning import write_tuning_report
     from sgdstudy.runs.experiments import Experiments
-    from sgdstudy.runs.ownership import RUNS_TABLE, SWEEP, require_free, write_views
+    from sgdstudy.runs.ownership import RUNS_TABLE, SWEEP, require_free
     from sgdstudy.runs.sweep import Sweep
     from sgdstudy.runs.tuning import Tuning
+    from sgdstudy.runs.views import write_views
 
     if isinstance(result, Experiments):
         raise InputError(f"{result.folder} holds experiments, which keep no runs. Run reproduce.py again instead.")
     if isinstance(result, Tuning):
         write_tuning_report(result)
     elif isinstance(result, Sweep):
-        require_free(result.folder, SWEEP, sweep_page.SWEEP_VIEWS)
+        require_free(result.folder, SWEEP)
         write_views(result.folder, {RUNS_TABLE: result.spreadsheet()})
         sweep_page.write_sweep_report(result)
     elif result.steps.empty:

@@ -1,5 +1,6 @@
 """Run a sweep to its end, whatever becomes of its runs, and write its table and report."""
 
+import glob
 import shlex
 import sys
 import traceback
@@ -38,7 +39,8 @@ def line(name: str, width: int, outcome: "Run | str") -> str:
 
 
 def record_failure(folder: Path, text: str) -> None:
-    from sgdstudy.runs.ownership import ERROR, write_views
+    from sgdstudy.runs.ownership import ERROR
+    from sgdstudy.runs.views import write_views
 
     with suppress(InputError):  # The disk may be full. The sweep still gets the message from the job.
         write_views(folder, {ERROR: text.strip() + "\n"})
@@ -119,12 +121,11 @@ def require_room(folder: Path, names: list[str], reports: bool) -> None:
     """Check the sweep's folder and every run's, before the first run starts."""
     from sgdstudy.report.pages import RUN_VIEWS
     from sgdstudy.report.sweep_page import SWEEP_VIEWS
-    from sgdstudy.runs.ownership import ERROR, RUN, SWEEP, require_free, require_ours
+    from sgdstudy.runs.ownership import ERROR, RUN, SWEEP, require_free
 
-    require_free(folder, SWEEP, SWEEP_VIEWS)
+    require_free(folder, SWEEP, [*SWEEP_VIEWS, *(f"{glob.escape(name)}/{ERROR}" for name in names)])
     for name in names:
         require_free(folder / name, RUN, RUN_VIEWS if reports else ())
-        require_ours(folder / name, [ERROR])
 
 
 def run_sweep(command: Command) -> int:
@@ -139,6 +140,7 @@ def run_sweep(command: Command) -> int:
     from sgdstudy.runs.disk import claim
     from sgdstudy.runs.ownership import ERROR
     from sgdstudy.runs.sweep import announce
+    from sgdstudy.runs.views import write_views
 
     if folder.exists():
         require_room(folder, names, reports=select(config, "report") is True)
@@ -148,7 +150,7 @@ def run_sweep(command: Command) -> int:
         with claim(folder):
             announce(folder, grid.choices, shlex.join([*program(), *command.arguments]))
             for name in names:
-                (folder / name / ERROR).unlink(missing_ok=True)
+                write_views(folder / name, {}, stale=[ERROR])
             print(f"{len(names)} run{'s' * (len(names) > 1)} in {folder}", flush=True)
             errors = dict(zip(names, launch(command, grid, launcher), strict=True))
             with stop.interruptible():

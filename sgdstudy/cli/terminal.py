@@ -12,9 +12,9 @@ from sgdstudy.report import wording
 from sgdstudy.report.answer import run_lead
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
 from sgdstudy.runs.folder import TENSORBOARD
-from sgdstudy.runs.ownership import REPORT, is_ours
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.tuning import Tuning
+from sgdstudy.runs.views import REPORT, is_untouched
 
 STYLES = {GOOD: "bold green", PLAIN: "bold", DOUBT: "bold yellow", BAD: "bold red"}
 MOST_ROWS = 16
@@ -44,7 +44,7 @@ def print_table(table: Table) -> None:
 
 def print_links(folder: Path, events: Path) -> None:
     """Unwrapped, so that they can be copied."""
-    link = f"Report: {shown(folder / REPORT)}" if is_ours(folder, REPORT) else f"Folder: {shown(folder)}"
+    link = f"Report: {shown(folder / REPORT)}" if is_untouched(folder, REPORT) else f"Folder: {shown(folder)}"
     console.print(f"\n{link}", soft_wrap=True)
     if any(events.rglob("events.out.*")):
         console.print(f"Curves: {wording.view_command(shown(events))}", soft_wrap=True)
@@ -80,4 +80,4 @@ def print_tuning(found: Tuning) -> None:
     print_table(table)
     if found.folder:
         print_links(found.folder, found.folder / TENSORBOARD)
-    console.print(f"\nTo run it:\n{lead.command}", soft_wrap=True)
+    console.print(f"\nThe report has each row's command. To run the best:\n{lead.command}", soft_wrap=True)

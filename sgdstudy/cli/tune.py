@@ -1,18 +1,21 @@
 """`sgdstudy-tune`: search for the best schedule, step and batch, and print the command that uses them."""
 
 import shlex
+import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgdstudy.cli.launch import Command, key_of, make_folder, program, remove_unused, run_command, select
 from sgdstudy.errors import InputError
+from sgdstudy.signals import stop
 
 if TYPE_CHECKING:
     from sgdstudy.training.study import Study
 
 GOALS = ("steps", "samples", "epochs", "target")
-PASSED_ON = ("sampling", "seeds", "seed", "device", "dtype")
+PASSED_ON = ("rank_by", "sampling", "seeds", "seed", "device", "dtype")
 REFUSED = {
     "schedule.lr": "The search chooses the step.",
     "cluster": "A search runs in this process, on every core or on one GPU.",
@@ -39,15 +42,22 @@ def suited(overrides: list[str], name: str, keys: dict[str, set[str]]) -> list[s
     return [text for text in overrides if key_of(text) not in foreign]
 
 
-def train_command(command: Command, names: dict[type, str], study: "Study") -> str:
+def as_typed(value: Any) -> str:
+    return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def train_command(command: Command, names: dict[type, str], keys: dict[str, set[str]], study: "Study") -> str:
     """The user's own settings, and those that the search chose."""
+    from sgdstudy.tuning.bench import options_of
+
     chosen, name = study.schedule, names.get(type(study.schedule), type(study.schedule).__name__.lower())
-    own = {"schedule": name, "schedule.lr": chosen.lr} | (
-        {"schedule.offset": chosen.offset} if hasattr(chosen, "offset") else {}
-    )
+    own = {"schedule": name, "schedule.lr": chosen.lr}
+    own |= {f"schedule.{key}": as_typed(value) for key, value in options_of(study).items()}
     own |= {"batch": study.batch_setting, "steps": study.steps}
-    overrides = suited(command.overrides, name, schedule_keys(command, {name, *names.values()}))
-    kept = [text for text in overrides if key_of(text) not in (*GOALS, *own) and not text.startswith("hydra.")]
+    overrides = suited(command.overrides, name, keys) if name in keys else command.overrides
+    kept = [
+        text for text in overrides if key_of(text) not in (*GOALS, "rank_by", *own) and not text.startswith("hydra.")
+    ]
     start, length = command.prefix(), len(program())
     start[length - 1] = "train".join(start[length - 1].rsplit("tune", 1))
     return shlex.join([*start, *kept, *(f"{key}={value}" for key, value in own.items())])
@@ -85,14 +95,19 @@ def dispatch(arguments: list[str]) -> int:
     problem, optimizer = build_problem(settings["problem"], settings["data"]), build_optimizer(settings["optimizer"])
     folder = Path(str(select(config, "hydra.run.dir")))
     made = make_folder(folder)
+    typed = shlex.join([*program(), *(text for text in arguments if not text.startswith("hydra.run"))])
     try:
-        found = tune(
-            problem, schedule=list(schedules.values()), batch=batches, optimizer=optimizer, out=folder, progress=True,
-            command=shlex.join([*program(), *(text for text in arguments if not text.startswith("hydra.run"))]),
-            train_command=lambda study: train_command(command, names, study),
-            **{key: settings[key] for key in (*GOALS, *PASSED_ON)},
-        )  # fmt: skip
-    except (InputError, KeyboardInterrupt):
+        with stop.listening(), stop.interruptible():
+            found = tune(
+                problem, schedule=list(schedules.values()), batch=batches, optimizer=optimizer, out=folder,
+                progress=True, command=typed, train_command=partial(train_command, command, names, asked),
+                **{key: settings[key] for key in (*GOALS, *PASSED_ON)},
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        remove_unused(made)
+        print(f"Stopped. To resume:\n{command.resuming('hydra.run.dir', folder)}", file=sys.stderr)
+        return stop.status
+    except InputError:
         remove_unused(made)
         raise
     print_tuning(found)

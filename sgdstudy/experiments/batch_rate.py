@@ -17,7 +17,7 @@ SEARCH_SEEDS = 4
 
 
 def best_run(lab: Lab, bench: Bench, batch: int, steps: int) -> Run:
-    lr = StepSearch(bench.study(Constant(), batch, steps), SEARCH_SEEDS, AVERAGED).run()
+    lr = StepSearch(bench.study(Constant(), batch, steps), SEARCH_SEEDS, AVERAGED).run().lr
     return lab.train(bench.problem, Constant(lr), batch=batch, steps=steps, measure_every=max(1, steps // 20))
 
 

@@ -11,8 +11,9 @@ from sgdstudy.report.layout import Cell, Page, Section, write_page
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
 from sgdstudy.runs.disk import as_json
 from sgdstudy.runs.folder import TENSORBOARD
-from sgdstudy.runs.ownership import EXPERIMENTS, FIGURES, RESULTS, require_free
+from sgdstudy.runs.ownership import EXPERIMENTS, RESULTS, require_free
 from sgdstudy.runs.tensorboard import TensorBoard
+from sgdstudy.runs.views import FIGURES, REPORT
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, NOT_APPLICABLE, VIOLATED, overall
 
 
@@ -92,7 +93,7 @@ def page_of(results: dict[str, Result], command: str) -> Page:
 
 def require_room(folder: Path, names: list[str]) -> None:
     """A folder's experiments may be run again, but not dropped. Most figures start with their experiment's name."""
-    require_free(folder, EXPERIMENTS, [f"{FIGURES}/{name}*.pdf" for name in names])
+    require_free(folder, EXPERIMENTS, [REPORT, *(f"{FIGURES}/{name}*.pdf" for name in names)])
     earlier = json.loads((folder / RESULTS).read_bytes()) if (folder / RESULTS).exists() else {}
     if lost := [name for name in earlier if name not in names]:
         raise InputError(f"{folder / RESULTS} holds {', '.join(lost)}, which would be lost. Choose another folder.")

@@ -14,9 +14,10 @@ from sgdstudy.runs.record import Record
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import INTERRUPTED, OWN_LOOP
 from sgdstudy.runs.tensorboard import TensorBoard
+from sgdstudy.runs.views import FIGURES, REPORT
 
 CHARTS = ("loss", "grad_norm_sq", "variance", "noise_scale", "lr", "variance_shares")
-VIEWS = (ownership.REPORT, *(f"{ownership.FIGURES}/{name}.pdf" for name in CHARTS))
+VIEWS = (REPORT, *(f"{FIGURES}/{name}.pdf" for name in CHARTS))
 COMPARED = ("batch_loss", "batch_grad_norm_sq", "variance_estimate")
 
 

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from sgdstudy.fits.summary import as_run
 from sgdstudy.metrics import PART_PREFIX, VARIANCE
 from sgdstudy.per_sample.gradients import flatten, norm_sq, widest
 from sgdstudy.probe import setups
-from sgdstudy.probe.full_data import Evaluate, full_data
+from sgdstudy.probe.full_data import Copy, Evaluate, full_data
 from sgdstudy.probe.loaders import Reader
 from sgdstudy.probe.methods import NONE
 from sgdstudy.probe.watcher import SPARSE, Watcher
@@ -28,7 +29,16 @@ from sgdstudy.runs.run import Run
 
 BLOCK = 100  # Values come from the device after so many steps.
 SAVE_EVERY = 60.0
-LOSS_SCALE = 256  # A loss that is multiplied by so much has been through a `GradScaler`.
+LEAST_LOSS_SCALE = 1024
+
+
+def require_no_loss_scale(weight: float) -> None:
+    """A `GradScaler` starts at 65,536, and a loop divides that by its few micro-batches."""
+    if weight >= LEAST_LOSS_SCALE and abs(65536 / weight - round(65536 / weight)) < 1e-3:
+        raise InputError(
+            f"The loss is multiplied by {weight:g} after watch. If a GradScaler does that, give it to the Monitor "
+            "as scaler=. If not, multiply before watch."
+        )
 
 
 class Monitor(Watcher):
@@ -76,6 +86,7 @@ class Monitor(Watcher):
         self.notes: list[str] = []
         self.ended = self._updating = False
         self._largest_pass = 0
+        self._modes: list[bool] = []  # Whether each layer was in training mode.
         self._hooks: list[Any] = []
         self._closed: Run | None = None
         self.started = self._saved = time.perf_counter()
@@ -147,12 +158,12 @@ class Monitor(Watcher):
 
     def end_step(self, passes: int | None = None) -> None:
         if self._open.passes:
-            if not self._largest_pass and not self.scaler and self._open.passes[0].weight >= LOSS_SCALE:
-                raise InputError(
-                    f"The loss is multiplied by {self._open.passes[0].weight:g} after watch. If a GradScaler does "
-                    "that, give it to the Monitor as scaler=. If not, multiply before watch."
-                )
+            if not self._largest_pass and not self.scaler:
+                require_no_loss_scale(float(self._open.passes[0].weight))
             self._largest_pass = max(self._largest_pass, self._open.passes[0].size)
+            self._modes = [layer.training for layer in self.model.modules()] if self.readers else []
+        elif self.wrote_nothing:
+            self.warn("Some steps are not measured, because the watched loss's backward pass wrote no `.grad`.")
         super().end_step(passes)
         if self.step % BLOCK == 0:
             self.flush()
@@ -181,7 +192,8 @@ class Monitor(Watcher):
             rows = Reader(loader).rows
             if rows and self.draws.rows and rows != self.draws.rows:
                 raise NotExact(f"the loader has {rows:,} samples, and the training set {self.draws.rows:,}")
-            found = full_data(self.model, self.trained, self.evaluate, loader, self._largest_pass, self.variance)
+            make_copy = partial(Copy, self.model, self.trained, self.evaluate, self._modes)
+            found = full_data(make_copy, self.trained[0].device, loader, self._largest_pass, self.variance)
         except NotExact as error:
             self.full_data_method = f"none, because {error}"
             self.warn(f"Full-data values are left out, because {error}.")

@@ -54,14 +54,14 @@ def as_run(monitor: Any) -> Run:
     seeds = steps.iloc[rows].assign(replica=0).reindex(columns=["step", "replica", *SEED_COLUMNS])
     lr, losses, weight = steps["lr"].dropna(), steps["batch_loss"].dropna(), monitor.trained[0]
     stars = [meter.f_star for meter in monitor.recorder.meters if isinstance(getattr(meter, "f_star", None), float)]
-    group = monitor.optimizer.param_groups[0]
+    given = getattr(monitor.optimizer, "defaults", {})
     config = Config(
         problem={"name": type(monitor.model).__name__, "l2": 0.0},
         data={"name": "its own data"},
         schedule={"name": "own", "lr": lr.max()},
         batch=int(np.nan_to_num(steps["batch"].max())),
         sampling=monitor.draws.scheme or "by its own sampler",
-        optimizer={"name": type(monitor.optimizer).__name__} | {key: group[key] for key in OPTIONS if group.get(key)},
+        optimizer={"name": type(monitor.optimizer).__name__} | {key: given[key] for key in OPTIONS if given.get(key)},
         steps=monitor.step,
         seeds=1,
         seed=0,

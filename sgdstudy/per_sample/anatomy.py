@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from sgdstudy.per_sample.graph import Graph, Node, filled, is_opaque, name_of, shape_of
+from sgdstudy.per_sample.graph import Graph, Node, filled, is_custom, is_opaque, name_of, shape_of
 
 RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "Clone", "ToCopy", "Alias"}
 REARRANGEMENTS = RESHAPES | {"Permute", "Transpose", "T", "Slice"}
@@ -47,7 +47,8 @@ class Anatomy:
 
     def _may_take_data(self, node: Node) -> bool:
         """A constant of a weight's own shape is no data: a mask, or the centre of a penalty."""
-        if name_of(node) in ("Expand", "Repeat") or any(hasattr(type(node), name) for name in INDICES):
+        indexes = any(hasattr(type(node), name) for name in INDICES)
+        if indexes or is_custom(node) or name_of(node) in ("Expand", "Repeat"):
             return True
         edges = self.graph.inputs[node]
         given = [edge for edge in edges if edge[0] is not None]
@@ -84,9 +85,21 @@ class Anatomy:
         counts = [self.mean_count(node) for node in self.reductions if not is_opaque(node)]
         divisors = [node._saved_other for node in combining if name_of(node) == "Div" and not is_opaque(node)]
         counts += [divisor for divisor in divisors if is_computed(divisor)]
-        if any(float(count) % b for count in counts if count is not None):
+        if any(float(count) % b for count in counts if count is not None) or any(
+            map(self._has_shares, self.reductions)
+        ):
             return "the loss is averaged over unequal numbers of tokens or weights"
         return None
+
+    def _has_shares(self, reduction: Node) -> bool:
+        """Whether it sums terms times unequal constants that add up to 1, such as `mask / mask.sum()`."""
+        product = self.graph.inputs[reduction][0][0]
+        if name_of(reduction) != "Sum" or name_of(product) != "Mul" or is_opaque(product):
+            return False
+        if len(self.graph.children(product)) == 2:
+            return False
+        shares = product._saved_self if self.graph.inputs[product][0][0] is None else product._saved_other
+        return isinstance(shares, Tensor) and abs(float(shares.sum()) - 1) < 1e-3 and bool(shares.min() < shares.max())
 
     def sample_weight(self, b: int) -> tuple[Tensor, bool]:
         """The factor of a sample's term in the loss, and whether a mean gave it its 1/b."""
@@ -96,7 +109,9 @@ class Anatomy:
         return factor.sum() / (b if averaged else 1), averaged
 
 
-def is_computed(divisor: Tensor) -> bool:
+def is_computed(divisor: Tensor | float) -> bool:
     """Whether it was a tensor, such as `mask.sum()`. A Python number is saved as one that promotes no type."""
+    if not isinstance(divisor, Tensor):
+        return False
     narrow = torch.zeros((), dtype=torch.float16 if divisor.is_floating_point() else torch.int8)
     return torch.result_type(divisor, narrow) != narrow.dtype

@@ -66,10 +66,12 @@ def shapes_in(batch: Any) -> Iterator[Sequence[int]]:
 
 def possible_sizes(batch: Any) -> dict[str, int]:
     """Each way to count the batch's samples, with the likeliest first. A whole number stands for itself."""
-    if isinstance(batch, int):
-        return {"given": batch}
+    if isinstance(given := getattr(batch, "num_graphs", batch), int):
+        return {"given": given}
     shapes = [shape for shape in shapes_in(batch) if shape]
-    sizes = dict(zip((FIRST_AXIS, SECOND_AXIS), shapes[0] if shapes else (), strict=False))
-    shared = {way: size for way, size in sizes.items() if all(size in shape[:2] for shape in shapes)}
-    items = {"items": len(batch)} if isinstance(batch, list | tuple) else {}  # Such as a list of sequences.
-    return shared | (items if len(shapes) > 2 and not shared else {}) | sizes | items
+    axes = zip((FIRST_AXIS, SECOND_AXIS), shapes[0] if shapes else (), strict=False)
+    sizes = {way: size for way, size in axes if all(size in shape[:2] for shape in shapes)}
+    alike = isinstance(batch, list) and all(isinstance(item, Tensor) for item in batch)
+    if alike and len({(item.dtype, item.shape[1:]) for item in batch}) == 1 and (sizes or len(batch) > 3):
+        sizes["items"] = len(batch)  # A list of sequences.
+    return sizes

@@ -126,9 +126,14 @@ def packed(node: Node) -> list[Any]:
     return found
 
 
+def is_custom(node: Node) -> bool:
+    """Whether it is none of PyTorch's own operations, but a custom function or compiled code."""
+    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
 def is_opaque(node: Node) -> bool:
-    """Whether to run it would run the user's code: a custom function, compiled code, or a checkpointed layer."""
-    return isinstance(node, BackwardCFunction) or bool(packed(node))
+    """Whether to run it would run the user's code, as a checkpointed layer does too."""
+    return is_custom(node) or bool(packed(node))
 
 
 class KeptHandles(dict):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from sgdstudy.errors import NotExact, first_line
 from sgdstudy.per_sample.anatomy import Anatomy
-from sgdstudy.per_sample.batches import possible_sizes, take
+from sgdstudy.per_sample.batches import FIRST_AXIS, possible_sizes, take
 from sgdstudy.per_sample.graph import Graph, name_of, plain_arithmetic
 from sgdstudy.per_sample.shares import PassLengths, Shares
 from sgdstudy.per_sample.survey import Survey, Surveyor, trace
@@ -31,6 +31,8 @@ def survey(module: nn.Module, anatomy: Anatomy, sizes: Sequence[int], names: Map
         raise NotExact(f"{type(layer).__name__} mixes the samples")
     if any(name_of(node) == "CheckpointFunction" for node in anatomy.graph.users):
         raise NotExact("reentrant checkpointing hides some layers")
+    if not anatomy.reductions:
+        raise NotExact("the graph does not show where the loss depends on the samples")
     try:
         with plain_arithmetic():
             traces = trace(anatomy)
@@ -143,7 +145,9 @@ def audit(meter: SampleNorms, loss_of: Callable[[Any], Tensor], batch: Any) -> N
     Reads from the device. Leaves `.grad`, the buffers and torch's random streams as they were.
     """
     parameters = [p for p in meter.module.parameters() if p.requires_grad]
-    device, count = parameters[0].device, next(iter(possible_sizes(batch).values()))
+    device, count = parameters[0].device, possible_sizes(batch).get(FIRST_AXIS)
+    if not count:
+        raise NotExact("the batch's tensors do not share a first axis to count its samples by")
 
     def norms_of(rows: list[int]) -> Tensor:
         buffers = [(buffer, buffer.clone()) for buffer in meter.module.buffers()]

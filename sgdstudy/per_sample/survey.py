@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from sgdstudy.errors import NotExact
 from sgdstudy.per_sample.anatomy import Anatomy
-from sgdstudy.per_sample.graph import Edge, Graph, Node, filled, is_opaque, name_of, shape_of
+from sgdstudy.per_sample.graph import Edge, Graph, Node, filled, is_custom, is_opaque, name_of, shape_of
 from sgdstudy.per_sample.layout import Layout, layouts
 from sgdstudy.per_sample.operations import ROWS_FIRST, why_unreadable
 
@@ -46,6 +45,7 @@ class Survey:
     routes: dict[int, Route] = field(default_factory=dict)  # By the `id` of each parameter.
     terms: dict[tuple[type, type], Layout] = field(default_factory=dict)  # Of what each reduction adds up.
     unreadable: str | None = None  # Why some operation's per-sample gradients would cost too much.
+    perturbed: bool = False  # Whether a weight is combined with a constant before it meets the samples.
     ambiguous: bool = False  # Whether another axis could hold the samples as well.
 
     def learn_from(self, earlier: "Survey") -> None:
@@ -141,9 +141,7 @@ class Surveyor:
                 if None not in samples:
                     rank = shape_of(node)[layout.axis] != self.b, layout.axis + layout.interleaved
                     readings[samples] = min(rank, readings.get(samples, rank))
-        if not self.traces:
-            return self.explain(())
-        found, fault = [], NotExact(f"no axis of the loss's terms keeps {self.b} samples apart")
+        found, fault = [], NotExact("no axis of the loss's terms keeps the samples apart")
         for place, samples in enumerate(sorted(readings, key=readings.__getitem__)):
             try:
                 found.append((readings[samples][0], self.explain(samples)))
@@ -153,6 +151,8 @@ class Surveyor:
             raise fault
         (merged, best), *others = found
         best.ambiguous = any(merged == also_merged for also_merged, _ in others)
+        if merged and best.ambiguous:
+            raise NotExact("the rows of a batch may belong to its samples in two ways")
         return best
 
     def explain(self, samples: tuple[int | None, ...]) -> Survey:
@@ -192,9 +192,10 @@ class Surveyor:
         anatomy = self.anatomy
         if node in anatomy.penalty or user in anatomy.penalty:
             return PENALTY
-        if isinstance(user, BackwardCFunction):
+        if is_custom(user):
             raise NotExact(f"compiled code or a custom autograd function uses {name}")
         if user in anatomy.weights:
+            self.result.perturbed |= len(self.graph.children(user)) < len(self.graph.inputs[user])
             return self.route(user, name)
         if user in anatomy.entries:  # Such as learnt positions, which all the samples may share.
             try:

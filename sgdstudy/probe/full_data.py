@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sgdstudy.errors import NotExact, first_line
 from sgdstudy.per_sample.gradients import flatten, widest
 from sgdstudy.probe import sums
-from sgdstudy.probe.inspector import EXACT, Inspector
+from sgdstudy.probe.inspector import EXACT, Begin, Inspector, Pass
 from sgdstudy.probe.loaders import Reader, held_random_streams
 from sgdstudy.probe.methods import CONSECUTIVE, NONE, Method
 
@@ -41,9 +41,9 @@ class FullData:
 
 
 class Copy:
-    """A copy of the model, with the same weights."""
+    """A copy of the model, with its layers in the `modes` that they had in training."""
 
-    def __init__(self, model: nn.Module, trained: Sequence[Tensor], evaluate: Evaluate) -> None:
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor], evaluate: Evaluate, modes: Sequence[bool]) -> None:
         if not set(map(id, trained)) <= set(map(id, model.parameters())):
             raise NotExact("the optimiser trains a tensor outside the model")
         held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
@@ -54,7 +54,8 @@ class Copy:
             self.model, self.trained = copy.deepcopy((model, list(trained)), outputs)
         except Exception as error:
             raise NotExact(f"the model cannot be copied: {first_line(error)}") from None
-        for layer in self.model.modules():
+        for layer, training in zip(self.model.modules(), modes, strict=False):
+            layer.training = training
             if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()
         self.evaluate, self.inspector = evaluate, Inspector(self.model, self.trained)
@@ -84,23 +85,28 @@ class Copy:
             layer.training = training
         return torch.allclose(once, twice, rtol=1e-5, atol=0)
 
+    def backward(self, loss: Tensor, begin: Begin) -> tuple[Pass, tuple[Tensor | None, ...]]:
+        seen: list[Pass] = []
+        loss.grad_fn.register_prehook(lambda grads: seen.append(begin(grads[0].sum(), True)))  # type: ignore[union-attr]
+        grads = torch.autograd.grad(loss, self.trained, allow_unused=True)
+        if all(grad is None for grad in grads):
+            raise NotExact("`evaluate` does not use the model that it is given")
+        seen[0].close()
+        return seen[0], grads
+
     def means(self, batches: Iterable[tuple[Any, int | None, float]], variance: bool) -> Means:
         """`batches` come with their sizes, if known, and the number of times that each of their samples counts."""
         found, count = Means(), 0.0
         for number, (batch, expected, times) in enumerate(batches):
             sizes, loss = self.inspector.sizes(batch, expected), self.loss(batch)
-            seen, begin = self.inspector.listen(loss, sizes, checked=number < 8, alone=variance, sign_seed=number)
-            loss.grad_fn.register_prehook(lambda grads, begin=begin: begin(grads[0], True))  # type: ignore[union-attr]
-            grads = torch.autograd.grad(loss, self.trained, allow_unused=True)
-            seen.close()
-            if all(grad is None for grad in grads):
-                raise NotExact("`evaluate` does not use the model that it is given")
+            begin = self.inspector.listen(loss, sizes, checked=number < 8, alone=variance, sign_seed=number)
+            seen, grads = self.backward(loss, begin)
             if seen.method.name == NONE:
                 raise NotExact(seen.method.because)
             whole = [torch.zeros_like(p) if grad is None else grad for p, grad in zip(self.trained, grads, strict=True)]
             weight = times * seen.size
             count += weight
-            found.loss += weight * widest(seen.loss.reshape(()))
+            found.loss += weight * widest(seen.loss)
             found.gradient += widest(flatten([grad.to(loss.device) for grad in whole])) * weight
             found.square += weight * sums.pass_sums([seen], self.parts)[0, sums.PARTS]
         return Means(found.loss / count, found.gradient / count, found.square / count)
@@ -137,16 +143,14 @@ def by_batches(model: Copy, reader: Reader, size: int) -> FullData:
     return FullData((one.loss + other.loss) / 2, (one.gradient + other.gradient) / 2, signal, spread, how)
 
 
-def full_data(
-    model: nn.Module, trained: Sequence[Tensor], evaluate: Evaluate, loader: Any, size: int, variance: bool
-) -> FullData:
+def full_data(make_copy: Callable[[], Copy], device: torch.device, loader: Any, size: int, variance: bool) -> FullData:
     """`size` is that of a training batch. Whatever the user's code raises here comes out as `NotExact`."""
-    device, reader = trained[0].device, Reader(loader)
+    reader = Reader(loader)
     precision = torch.autocast(device.type, enabled=False)
     eager = torch.compiler.set_stance("force_eager")  # Each copy would otherwise be compiled anew.
     with held_random_streams(device, reader.owners()), torch.enable_grad(), precision, eager:
         try:
-            twin = Copy(model, trained, evaluate)
+            twin = make_copy()
             if size > 1 and twin.method_for(*reader.first(size)).name == CONSECUTIVE:
                 return by_batches(twin, reader, size)
             return by_samples(twin, reader, size, variance)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgdstudy.errors import NotExact
+from sgdstudy.errors import NotExact, first_line
 from sgdstudy.per_sample.anatomy import Anatomy
 from sgdstudy.per_sample.batches import FIRST_AXIS, possible_sizes, shapes_in
 from sgdstudy.per_sample.gradients import length
@@ -21,7 +21,7 @@ from sgdstudy.probe.signs import has_signs, signed_lengths
 Lengths = Sequence[tuple[Tensor, Tensor]]  # Parameters, each with the length of a vector of its shape.
 EXACT = Method(SAMPLES)
 SINGLE = Method(CONSECUTIVE, "a batch has one sample", approximate=True)
-UNCOUNTED = Method(NONE, "the samples of a batch cannot be counted")
+UNCOUNTED = Method(NONE, "the batch's tensors share no axis to count its samples by. Give watch their number")
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Pass:
 
     size: int  # 0 where the samples cannot be counted.
     loss: Tensor
+    weight: Tensor  # The gradient that the loss gets, which is whatever scales it later.
     method: Method = EXACT  # The best for a step that has no other pass.
-    weight: Any = None  # The gradient that the loss gets, which is whatever scales it later.
     samples: Sequence[tuple[Tensor, Tensor, Tensor | None]] = ()  # The factors of each ‖c_i‖.
     signed: Lengths = ()  # Σ s_i c_i
     total: Lengths = ()  # Σ c_i, if it may differ from g_k.
@@ -50,6 +50,10 @@ class Pass:
                 self.samples = listener.factors
                 self.total = [(parameter, length(total)) for parameter, total in listener.totals.items()]
         self.listeners = []
+
+
+# Called as a backward pass begins, with its weight, and with whether `.grad` will hold only watched passes.
+Begin = Callable[[Tensor, bool], Pass]
 
 
 class Inspector:
@@ -85,6 +89,11 @@ class Inspector:
             return {self.way: expected}
         return {self.way: sizes[self.way]} if self.way in sizes else sizes
 
+    @property
+    def may_share_noise(self) -> bool:
+        """Whether the weights are combined with constants, which may be noise that a whole batch shares."""
+        return bool(self._survey and self._survey.perturbed)
+
     def inspect(self, loss: Tensor, sizes: dict[str, int], checked: bool) -> tuple[int, list[Use], bool]:
         """The batch's size, the uses of the weights, and whether there is a penalty.
 
@@ -107,16 +116,18 @@ class Inspector:
         return self._survey_anew(graph, sizes)
 
     def _survey_anew(self, graph: Graph, sizes: dict[str, int]) -> tuple[int, list[Use], bool]:
-        anatomy, earlier, self._due = Anatomy(graph), self._survey, False
+        earlier, self._due = self._survey, False
         try:
+            anatomy = Anatomy(graph)
             self._survey, size = survey(self.model, anatomy, [each for each in sizes.values() if each > 1], self.names)
-        except NotExact as error:
-            self._survey, self.method = None, Method(CONSECUTIVE, str(error), approximate=True)
+            if earlier:  # So that graphs which take turns are surveyed once each.
+                self._survey.learn_from(earlier)
+            self._choose(anatomy, size)
+        except Exception as error:  # No graph, however strange, may stop the training.
+            why = str(error) if isinstance(error, NotExact) else f"the graph cannot be read: {first_line(error)}"
+            self._survey, self.method = None, Method(CONSECUTIVE, why, approximate=True)
             return next(iter(sizes.values())), [], False
-        if earlier:  # So that graphs which take turns are surveyed once each.
-            self._survey.learn_from(earlier)
         self.way = next(way for way, each in sizes.items() if each == size)
-        self._choose(anatomy, size)
         return (size, *self._survey.uses(graph)) if self.method.name == SAMPLES else (size, [], False)
 
     def _choose(self, anatomy: Anatomy, size: int) -> None:
@@ -135,31 +146,37 @@ class Inspector:
 
     def listen(
         self, loss: Tensor, sizes: dict[str, int], *, checked: bool, alone: bool, sign_seed: int | None
-    ) -> tuple[Pass, Callable[[Tensor, bool], None]]:
-        """A pass, and what to call as it begins: with its weight, and whether `.grad` will hold only watched passes.
-
-        Unless it may be `alone` in its step, an inexact pass is measured as a whole. Signs need a `sign_seed`.
-        """
+    ) -> Begin:
+        """Unless it may be `alone` in its step, an inexact pass is measured as a whole. Signs need a `sign_seed`."""
         size, uses, penalised = self.inspect(loss, sizes, checked)
-        method = self.method if size > 1 else SINGLE if size else UNCOUNTED
-        found = Pass(size, loss.detach().clone(), method)
-        by_samples = method == EXACT or (method.name == SAMPLES and alone)
-        signed = method.name == SIGNS and alone and sign_seed is not None
-        edited = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.trained)
-        shares = Shares(uses, size, totals=penalised or edited) if by_samples and uses else None
+        method, value = self.method if size > 1 else SINGLE if size else UNCOUNTED, value_of(loss)
+        by_samples = bool(uses) and (method == EXACT or alone)
 
-        def begin(weight: Tensor, clean: bool) -> None:
-            found.weight = weight
-            if shares:
-                shares.wants_totals |= not clean
-                found.listeners.append(shares)
-            if method != EXACT or not shares or shares.wants_totals:
+        def begin(weight: Tensor, clean: bool) -> Pass:
+            found = Pass(size, value, weight, method)
+            edited = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.trained)
+            totals = penalised or edited or not clean
+            if by_samples:
+                found.listeners.append(Shares(uses, size, totals))
+            if totals or method != EXACT or not by_samples:
                 found.listeners.append(PassLengths(self.trained))
-            if signed and self._survey:
+            if method.name == SIGNS and alone and sign_seed is not None and self._survey:
                 try:
                     anatomy = Anatomy(Graph(torch._C._current_autograd_node()))
-                    found.signed = signed_lengths(anatomy, self._survey, size, weight, self.names, sign_seed or 0)
+                    found.signed = signed_lengths(anatomy, self._survey, size, weight, self.names, sign_seed)
                 except (NotExact, RuntimeError):
                     self.expire()
+            return found
 
-        return found, begin
+        return begin
+
+
+def value_of(loss: Tensor) -> Tensor:
+    """A copy, since the loop may go on to scale the loss in place."""
+    return loss.detach().sum() if loss.ndim else loss.detach().clone()
+
+
+def unmeasured(loss: Tensor, sizes: dict[str, int]) -> Begin:
+    """For passes whose variance is not wanted."""
+    size, value = next(iter(sizes.values()), 0), value_of(loss)
+    return lambda weight, clean: Pass(size, value, weight)

@@ -98,7 +98,9 @@ class Reader:
 
 
 def size_of(batch: Any) -> int:
-    return next(iter(possible_sizes(batch).values()))
+    if not (sizes := possible_sizes(batch)):
+        raise NotExact("the samples of the loader's batches cannot be counted")
+    return next(iter(sizes.values()))
 
 
 def cut(count: int, size: int) -> list[tuple[list[int], float]]:

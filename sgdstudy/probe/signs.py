@@ -11,7 +11,7 @@ from torch import Tensor
 from sgdstudy.errors import NotExact
 from sgdstudy.per_sample.anatomy import Anatomy
 from sgdstudy.per_sample.gradients import length
-from sgdstudy.per_sample.graph import Edge, add_to, call, fitted, is_opaque, plain_arithmetic
+from sgdstudy.per_sample.graph import Edge, add_to, call, fitted, is_opaque, plain_arithmetic, shape_of
 from sgdstudy.per_sample.survey import Survey, terms_of
 
 
@@ -33,7 +33,7 @@ def signed_lengths(
     seeds: dict[Edge, Tensor] = {}
     below_head = graph.users.keys() - anatomy.head
     with plain_arithmetic():
-        at_head = dict(graph.replay({(graph.root, 0): weight}, below_head | anatomy.weights))
+        at_head = dict(graph.replay({(graph.root, 0): weight.view(shape_of(graph.root))}, below_head | anatomy.weights))
         for node, edge in terms_of(anatomy):
             grad = fitted(call(node, at_head[node])[graph.inputs[node].index(edge)], edge)  # type: ignore[arg-type]
             layout = survey.terms[type(node), type(edge[0])]

@@ -114,8 +114,7 @@ class Estimator:
     ) -> dict[str, np.ndarray]:
         """By the steps' own batches, or else by consecutive gradients."""
         within = by_part.sum(1)
-        if not draws.is_random:
-            self.check.add(pairs, factor * within)
+        self.check.add(pairs, factor * within)
         if self.check.failed:
             methods = [method if method.name == CONSECUTIVE else ALIKE for method in methods]
         consecutive = np.array([method.name == CONSECUTIVE for method in methods])

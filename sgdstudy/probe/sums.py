@@ -80,8 +80,8 @@ def joined(join: Callable[[list[Tensor]], Tensor], values: list[Tensor], like: T
 
 def pass_sums(passes: Sequence[Pass], parts: Parts) -> Tensor:
     """A row for each pass, to be added up over a step. It stays on the device."""
-    losses = widest(torch.stack([each.loss for each in passes])).flatten()
-    weight = joined(torch.stack, [each.weight for each in passes], losses).flatten()
+    losses = widest(torch.stack([each.loss for each in passes]))
+    weight = joined(torch.stack, [each.weight for each in passes], losses)
     # A pass's units are its samples if these were measured. Else it is one unit.
     counts = [(each.size, each.size if each.samples or each.signed else 1) for each in passes]
     size, units = to_device_of(np.array(counts, dtype=np.float32), losses).to(losses).T

@@ -16,7 +16,7 @@ from sgdstudy.per_sample.gradients import flatten, length, lengths, norm_sq
 from sgdstudy.probe import setups
 from sgdstudy.probe.consecutive import Sketcher
 from sgdstudy.probe.draws import Draws
-from sgdstudy.probe.inspector import EXACT, Inspector, Pass
+from sgdstudy.probe.inspector import EXACT, Begin, Inspector, Pass, unmeasured
 from sgdstudy.probe.methods import CONSECUTIVE, NONE
 from sgdstudy.probe.steps import Estimator, Step
 from sgdstudy.probe.sums import Parts, pass_sums
@@ -47,12 +47,15 @@ class Watcher:
         self.variance, self.draws = variance, Draws()
         self.estimator, self._sketcher = Estimator(), Sketcher()
         self.trained = setups.trained_by(self.optimizer)
+        if not self.trained:
+            raise InputError("The optimiser trains no parameter. Set requires_grad on at least one.")
         self.inspector, self.parts = Inspector(self.model, self.trained), Parts.of_model(self.model, self.trained)
         self._steps: list[Step] = []
         self._noted: dict[str, dict[int, Any]] = defaultdict(dict)  # By metric, then by step.
         self._alone = True  # Whether the last step had one pass on one process.
         self._before: Tensor | None = None  # The last step's sketch.
         self._running: Pass | None = None
+        self._left: list[tuple[int, int]] = []  # The state of `.grad` after the last pass.
         self._begin_step()
         if any(parameter.is_cuda for parameter in self.trained):
             gpu.avoid_broken_triton()
@@ -73,6 +76,7 @@ class Watcher:
         self._sketch: Tensor | None = None
         self._gradient: Tensor | None = None
         self._unread = False
+        self.wrote_nothing = False  # Whether a watched pass left `.grad` as it was.
 
     def watch_pass(self, loss: Tensor, sizes: dict[str, int], last: bool = True) -> None:
         """`sizes` come from `inspector.sizes`. It saves work to know that a pass is not its step's `last`."""
@@ -88,13 +92,13 @@ class Watcher:
             alone = self._alone and last and self.processes == 1 and not self._open.passes
             seed = self.step if self.step % self.sign_every == 0 else None
             checked = age in RECHECKS or age in RESURVEYS
-            found, listen = self.inspector.listen(loss, sizes, checked=checked, alone=alone, sign_seed=seed)
+            begin = self.inspector.listen(loss, sizes, checked=checked, alone=alone, sign_seed=seed)
         else:
-            found, listen = Pass(next(iter(sizes.values()), 0), loss.detach().clone()), None
-        loss.grad_fn.register_prehook(partial(self._begin_pass, found, listen, loss.output_nr, last))
+            begin = unmeasured(loss, sizes)
+        loss.grad_fn.register_prehook(partial(self._begin_pass, begin, loss.output_nr, last))
 
     def drop_pass(self) -> None:
-        """Take the hooks off a backward pass that has raised."""
+        """Take the hooks off the last backward pass, which has ended or raised."""
         if self._running:
             self._running.close()
             self._running = None
@@ -102,25 +106,29 @@ class Watcher:
     def _follow_trained(self) -> None:
         """Layers may be frozen or thawed between two steps."""
         trained = setups.trained_by(self.optimizer)
-        if len(trained) != len(self.trained) or not all(map(operator.is_, trained, self.trained)):
+        if trained and (len(trained) != len(self.trained) or not all(map(operator.is_, trained, self.trained))):
             self.flush()
             self.trained, self.parts, self._before = trained, Parts.of_model(self.model, trained), None
             self.inspector.follow(trained)
 
-    def _begin_pass(self, found: Pass, listen: Any, slot: int, last: bool, grads: tuple[Tensor, ...]) -> None:
-        if found.weight is not None:
-            return
-        empty = all(parameter.grad is None for parameter in self.trained)
-        if empty and self._open.passes:  # The loop has thrown their gradient away.
-            self._begin_step()
-        self._version = self._scale_version()
-        found.weight, self._running = grads[slot], found
-        if listen:
-            listen(found.weight, empty or bool(self._open.passes))
+    def _begin_pass(self, begin: Begin, slot: int, last: bool, grads: tuple[Tensor, ...]) -> None:
+        self.drop_pass()
+        before = self._state_of_grads()
+        if self._open.passes and before != self._left and not any(p.grad.any() for p in self._reached()):
+            self._begin_step()  # The loop has thrown their gradient away.
+        self._version, weight = self._scale_version(), grads[slot].detach()
+        self._running = begin(weight.sum() if weight.ndim else weight, not before or bool(self._open.passes))
         # DDP queues its own last act during the pass, and ours must follow that.
         queue = Variable._execution_engine.queue_callback
-        end = partial(self._end_pass, found, last)
+        end = partial(self._end_pass, self._running, last, before)
         queue(partial(queue, end) if self.group else end)
+
+    def _reached(self) -> list[Any]:
+        return [p for p in self.trained if p.grad is not None]
+
+    def _state_of_grads(self) -> list[tuple[int, int]]:
+        """It changes whenever a `.grad` is written."""
+        return [(id(grad), grad._version) for p in self.trained if (grad := p.grad) is not None]
 
     def _scale_version(self) -> Any:
         """It changes with `scaler.update()`."""
@@ -131,28 +139,31 @@ class Watcher:
         """Whether the scaler has ended the open step without an update, as it does after an overflow."""
         return bool(self.scaler and self._open.passes) and self._scale_version() != self._version
 
-    def _end_pass(self, found: Pass, last: bool) -> None:
-        found.close()
-        self._running = None
+    def _end_pass(self, found: Pass, last: bool, before: list[tuple[int, int]]) -> None:
+        self.drop_pass()
+        after = self._state_of_grads()
+        if after == before:  # As after `autograd.grad`.
+            self.wrote_nothing = True
+            return
         self._open.passes.append(found)
         if found.method.name == NONE:
             self.inspector.expire()
-        self._unread = not last
+        self._left, self._unread = after, not last
         if last:
             self._read_gradient()
 
     def _read_gradient(self) -> None:
         """Before the loop unscales or clips it."""
-        step, reached = self._open, [p for p in self.trained if p.grad is not None]
-        grads: list[Any] = [p.grad for p in reached]
+        step, reached = self._open, self._reached()
+        grads: list[Any] = [p.grad.detach() if p.grad.requires_grad else p.grad for p in reached]
         if self.scaler and self.scaler._scale is not None:
             step.scale = self.scaler._scale.clone()
         step.gradient = list(zip(reached, lengths(grads), strict=True))
         if self.counts_decay and (decay := dict(setups.coupled_decay(self.optimizer))):
             scale = 1.0 if step.scale is None else step.scale
             step.decayed = [
-                (p, length(torch.add(p.detach() * (decay[p] * scale), p.grad)) if p in decay else undecayed)  # type: ignore[arg-type]
-                for p, undecayed in step.gradient
+                (p, length(p.detach() * (decay[p] * scale) + grad) if p in decay else undecayed)
+                for (p, undecayed), grad in zip(step.gradient, grads, strict=True)
             ]
         wants_sketch, wants_gradient = self.variance and self._needs_sketch(), self.needs_gradient()
         if wants_sketch or wants_gradient:
@@ -160,11 +171,15 @@ class Watcher:
             self._sketch = self._sketcher(grads) if wants_sketch else None
             self._gradient = flatten([grad.to(grads[0].device) for grad in grads]).clone() if wants_gradient else None
 
+    @property
+    def doubts_draws(self) -> bool:
+        return not self.draws.is_random or self.inspector.may_share_noise
+
     def _needs_sketch(self) -> bool:
         if self._open.method(self.processes).name == CONSECUTIVE or self.estimator.check.failed:
             return True
         age = self.step - self._first_step
-        return not self.draws.is_random and (age < DENSE_CHECK or age % (2 * SPARSE) < 2)
+        return self.doubts_draws and (age < DENSE_CHECK or age % (2 * SPARSE) < 2)
 
     def end_step(self, passes: int | None = None) -> None:
         """`passes` is the number that the loop divided each loss by, if it may have made fewer."""
@@ -234,4 +249,5 @@ class Watcher:
             if due := sorted(step for step in noted if step in rows):
                 values = [torch.as_tensor(noted.pop(step)).cpu().double().reshape(1) for step in due]
                 series[name] = Series(np.array(due), torch.stack(values))
-        self.deliver(Readings(rows, lr, batch, factor, series, has_batch_theory=bool(self.draws.rows)))
+        known = bool(self.draws.rows) and not self.estimator.check.failed
+        self.deliver(Readings(rows, lr, batch, factor, series, has_batch_theory=known))

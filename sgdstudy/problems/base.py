@@ -88,7 +88,7 @@ class Problem(ABC):
     sparse = False
 
     def __init__(self, X: Any, y: np.ndarray, l2: float = 0.0, heldout: tuple[Any, Any] | None = None) -> None:
-        self.X, self.y, self.heldout_data = X, y, heldout
+        self.X, self.y, self.heldout_data = copy.deepcopy((X, y, heldout))  # The caller may go on to change them.
         self.n = X.shape[0]
         self.l2 = require_number("problem.l2", l2, zero=True)
         self.data_settings: dict[str, Any] = {"name": "arrays"}

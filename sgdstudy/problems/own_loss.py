@@ -40,6 +40,18 @@ def second_derivative(function: Elementwise, z: Tensor, y: Tensor) -> Tensor:
     return derivatives(function, z, y, 2)[2]
 
 
+def require_true_slopes(z: Tensor, value: Tensor, residual: Tensor) -> None:
+    """A convex ℓ rises between two points by an amount that lies between ℓ′·Δz at the one and at the other."""
+    change, run = value.diff(), z.diff()
+    rounding = 1e-9 * ((value.abs() + (residual * z).abs()).nan_to_num(posinf=0).amax(1, keepdim=True) + 1)
+    wrong = (change < residual[:, :-1] * run - rounding) | (change > residual[:, 1:] * run + rounding)
+    if (wrong := wrong & change.isfinite()).any():
+        raise InputError(
+            f"Near z = {z[:, 1:][wrong][0]:.4g} the loss changes at the rate {(change / run)[wrong][0]:.4g}, but its "
+            f"gradient is {residual[:, 1:][wrong][0]:.4g}. Compute all of it from z, with no detach, NumPy or jump."
+        )
+
+
 class LinearModel(Linear):
     """F = mean loss(x_iᵀθ, y_i) + (l2/2)‖θ‖², with X and y used as given.
 
@@ -101,7 +113,7 @@ class LinearModel(Linear):
         low, high = torch.full_like(y, outputs.min() - reach), torch.full_like(y, outputs.max() + reach)
         for _ in range(ZOOMS):
             z = low + (high - low) * torch.linspace(0, 1, GRID, dtype=y.dtype)
-            residual = derivatives(self.function, z, y, 1)[1]
+            value, residual = derivatives(self.function, z, y, 1)
             rise, run = residual.diff().nan_to_num(0.0), z.diff()
             rounding = 1e-12 * (residual[:, 1:].abs() + limit * z[:, 1:].abs() + limit * y.abs())
             if (falls := rise < -rounding).any():
@@ -112,5 +124,6 @@ class LinearModel(Linear):
                     f"curvature={limit:g} is refuted: the loss's second derivative reaches at least {slope:.4g} near "
                     f"z = {z[:, 1:][steep][0]:.4g}. Give a true bound, and smooth any kink, which has none."
                 )
+            require_true_slopes(z, value, residual)
             steepest = rise.argmax(1, keepdim=True)
             low, high = z.gather(1, steepest), z.gather(1, steepest + 1)

@@ -92,10 +92,13 @@ def fits_lead(runs: Mapping[str, Run]) -> Lead:
 def fits_table(runs: Mapping[str, Run]) -> list[list[Any]]:
     what, ranked = finals(runs)
     rows: list[list[Any]] = [["Rank", "Fit", "Method", "Peak step size", "Steps", what.capitalize(), "Ended"]]
+    settings = [run.info.config.optimizer for run in runs.values()]
+    differing = {key for each in settings for key in each if any(other.get(key) != each[key] for other in settings)}
+    differing.discard("name")
     for place, name in enumerate([*ranked, *(name for name in runs if name not in ranked)], 1):
         run, config, ending = runs[name], runs[name].info.config, own_lead(runs[name])
         rank, final = (str(place), with_error(*ranked[name])) if name in ranked else ("", "")
-        options = "".join(f", {key}={value}" for key, value in config.optimizer.items() if key != "name")
+        options = "".join(f", {key}={value}" for key, value in config.optimizer.items() if key in differing)
         method = f"{config.problem['name']}, {config.rule}{options}, batch {config.batch}"
         ended = Cell(ending.verdict, tone=BAD if ending.tone == BAD else "")
         rows.append([rank, name, method, number(run.steps["lr"].max()), f"{config.steps:,}", final, ended])
@@ -107,4 +110,4 @@ def fits_page(runs: Mapping[str, Run]) -> Page:
     for chart in charts:
         chart.name = f"fits_{chart.name}"
     sections = [Section(table=fits_table(runs), name="ranking"), Section("Curves", charts=charts, name="curves")]
-    return Page(f"A comparison of {counted(len(runs), 'fit')}", fits_lead(runs), sections)
+    return Page(f"A comparison of {counted(len(runs), 'fit')}", fits_lead(runs), sections, has_seeds=False)

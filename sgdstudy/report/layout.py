@@ -14,8 +14,8 @@ from sgdstudy.report.charts import Chart, draw, encode
 from sgdstudy.report.lead import Lead
 from sgdstudy.report.names import in_plain_words, labelled
 from sgdstudy.report.numbers import number
-from sgdstudy.runs.ownership import FIGURES, REPORT, write_views
 from sgdstudy.runs.summary import Verdict
+from sgdstudy.runs.views import FIGURES, REPORT, digests, write_views
 from sgdstudy.verdicts import CONSISTENT, INCONCLUSIVE, UNCOUNTED
 
 SCRIPTED = re.compile(r"(?<=[^\s_])([_^])(?:\{([^}]*)\}|(max|min|crit|[0-9]+|[A-Za-zτ](?![A-Za-z])))")
@@ -82,6 +82,7 @@ class Page:
     lead: Lead
     sections: list[Section]
     command: str | None = None
+    has_seeds: bool = True
 
 
 def mathematics(text: str) -> Markup:
@@ -114,5 +115,6 @@ def write_page(folder: Path, page: Page, attachments: dict[str, str] | None = No
         images[chart.name], pdfs[chart.name] = encode(figure, "png"), encode(figure, "pdf")
     views: dict[str, bytes | str] = {f"{FIGURES}/{name}.pdf": pdf for name, pdf in pdfs.items()}
     views[REPORT] = templates().get_template("page.html").render(page=page, images=images, pdfs=pdfs)
-    write_views(folder, {**(attachments or {}), **views})
+    earlier = [name for name in digests(folder) or {} if name.startswith(f"{FIGURES}/")]
+    write_views(folder, {**(attachments or {}), **views}, stale=earlier)
     return images

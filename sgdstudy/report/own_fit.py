@@ -47,7 +47,7 @@ def own_charts(run: Run) -> list[Chart]:
         known = [(colour, name) for colour, name in enumerate(labels) if name in steps]
         return [line for colour, name in known for line in lines_of(steps[name], labels[name], colour)]
 
-    losses = lines(batch_loss="of the batch", loss="full data", heldout_loss="validation")
+    losses = lines(batch_loss="of the batch", heldout_loss="validation", loss="full data")
     gradients = lines(batch_grad_norm_sq="‖g‖² of the batch", grad_norm_sq="‖∇F‖², full data")
     approximate = " (approximate)" * ("approximate" in run.info.config.measure["variance"])
     variances = lines(variance_estimate=f"from the batches{approximate}", variance="full data")
@@ -95,6 +95,8 @@ def own_lead(run: Run) -> Lead:
         lead = Lead(PLAIN, run.status.title(), "The loss was not recorded: add Suboptimality().")
     elif run.status == "interrupted":
         lead = Lead(DOUBT, "Not finished", sentence)
+    elif len(losses) < 20:
+        lead = Lead(PLAIN, "Too few steps to tell how it ended", f"The last batch loss is {number(losses.iat[-1])}.")
     elif not end < start - noise:
         lead = Lead(BAD if end > start + noise else DOUBT, "The loss did not clearly fall", sentence)
     elif half - end > max(noise, 0.02 * (start - end)):
@@ -146,4 +148,5 @@ def own_page(run: Run) -> Page:
         ["Variance from the batches", measure["variance"]],
         ["Full-data values", measure["full_data"]],
     ]
-    return Page(headline(run), own_lead(run), [*sections, Section("How each was measured", table=how, name="methods")])
+    sections.append(Section("How each was measured", table=how, name="methods"))
+    return Page(headline(run), own_lead(run), sections, has_seeds=False)

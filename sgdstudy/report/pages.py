@@ -11,9 +11,9 @@ from sgdstudy.report.layout import Finding, Page, Section, write_page
 from sgdstudy.report.names import GROUPS, NAMES, OWN_GROUP, group_of, in_plain_words, name_of
 from sgdstudy.report.numbers import counted
 from sgdstudy.report.own_fit import own_page
-from sgdstudy.runs.ownership import FIGURES, REPORT
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import OWN_LOOP
+from sgdstudy.runs.views import FIGURES, REPORT
 from sgdstudy.theory.checks import check
 from sgdstudy.theory.claims import Claim
 from sgdstudy.verdicts import NOT_APPLICABLE, VIOLATED

@@ -11,12 +11,13 @@ from sgdstudy.report.names import name_of
 from sgdstudy.report.numbers import counted, in_one_style, number, percent, with_error
 from sgdstudy.report.pooling import Pool, pools
 from sgdstudy.report.wording import data_name
-from sgdstudy.runs.ownership import FIGURES
+from sgdstudy.runs.ownership import RUNS_TABLE
 from sgdstudy.runs.sweep import Sweep
+from sgdstudy.runs.views import FIGURES, REPORT
 from sgdstudy.theory.statistics import standard_error, within_noise
 from sgdstudy.verdicts import VIOLATED, tally
 
-SWEEP_VIEWS = tuple(f"{FIGURES}/{name}.pdf" for name in (*SWEEP_CHARTS, "fits_*"))
+SWEEP_VIEWS = (RUNS_TABLE, REPORT, *(f"{FIGURES}/{name}.pdf" for name in SWEEP_CHARTS))
 NEED_TUNING = ("schedule", "optimizer")
 SHOWN_ROWS, MOST_ALERTS = 16, 3
 ENDED = {

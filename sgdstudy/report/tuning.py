@@ -6,14 +6,15 @@ import numpy as np
 
 from sgdstudy.report.charts import Chart, Line
 from sgdstudy.report.layout import Cell, Page, Section, write_page
-from sgdstudy.report.lead import BAD, GOOD, Lead
+from sgdstudy.report.lead import BAD, DOUBT, GOOD, Lead
 from sgdstudy.report.numbers import counted, number, percent, with_error
 from sgdstudy.report.wording import data_name
 from sgdstudy.runs.tuning import Tuning
 
 Row = dict[str, Any]
 TRIALS = (
-    "Each point is a trial on the search's own seeds. A hopeless trial has fewer seeds, and a diverged one is left out."
+    "Each point is a trial on the search's own seeds. Lines join those with the schedule's usual options, and the "
+    "others try another offset, stages, hold or warm-up. A diverged trial is left out."
 )
 
 
@@ -32,16 +33,39 @@ def final_name(tuning: Tuning) -> str:
     return "loss" if not tuning.summary["problem"]["convex"] and not tuning.summary["problem"]["f_star"] else "gap"
 
 
+def ranked_by(tuning: Tuning) -> tuple[str, str]:
+    """The key of a row's value, and its name."""
+    heldout = tuning.summary["config"].get("rank_by") == "heldout_loss"
+    return ("heldout_loss", "held-out loss") if heldout else ("gap", final_name(tuning))
+
+
+def options(row: Row) -> str:
+    """As a command spells them, but for a long list of equal stages."""
+
+    def shown(value: Any) -> str:
+        if not isinstance(value, list):
+            return f"{value:.4g}" if isinstance(value, float) else str(value)
+        return f"{len(value)} of {value[0]}" if len(value) > 3 and len(set(value)) == 1 else str(value).replace(" ", "")
+
+    return ", ".join(f"{name}={shown(value)}" for name, value in row.get("options", {}).items())
+
+
 def choice(row: Row) -> str:
     return f"Batch {row['batch']} with a step of {number(row['lr'])}"
+
+
+def method(row: Row) -> str:
+    more = f" and {options(row)}" if options(row) else ""
+    return f"{row['schedule']} with a step of {number(row['lr'])}{more} at batch {row['batch']}"
 
 
 def budget_lead(tuning: Tuning) -> Lead:
     best, rows = tuning.summary["best"], tuning.summary["ranking"]
     if best["gap"] is None:
         return Lead(BAD, "No winner", "Every candidate diverged on fresh seeds. Search with more seeds.")
-    sentence = f"It ends at a {final_name(tuning)} of {with_error(best['gap'], best['gap_sem'])} on fresh seeds."
-    if best["gap"] <= 2 * tuning.summary["problem"]["smallest_gap"]:
+    key, name = ranked_by(tuning)
+    sentence = f"It ends at a {name} of {with_error(best[key], best[f'{key}_sem'])} on fresh seeds."
+    if key == "gap" and best["gap"] <= 2 * tuning.summary["problem"]["smallest_gap"]:
         sentence = "It converges to within rounding, so a smaller budget would do."
     tied = [row for row in rows[1:] if row["tied"]]
     if others := dict.fromkeys(row["schedule"] for row in tied if row["schedule"] != best["schedule"]):
@@ -53,8 +77,15 @@ def budget_lead(tuning: Tuning) -> Lead:
         sentence += f" {choice(quickest)} does as well in {counted(quickest['steps'], 'step')}."
     if tuning.summary["config"]["seeds"] < 2 and best["batch"] != "full":
         sentence += " With one seed the order may be chance."
-    verdict = f"Use {best['schedule']} with a step of {number(best['lr'])} at batch {best['batch']}"
-    return Lead(GOOD, verdict, sentence, command=best["command"])
+    lead = Lead(GOOD, f"Use {method(best)}", sentence, command=best["command"])
+    if better := [row for row in rows if row.get("lower_heldout_loss")]:
+        other = min(better, key=lambda row: row["heldout_loss"])
+        lead.tone, lead.verdict = DOUBT, f"For the lowest training loss, use {method(best)}"
+        lead.sentence += (
+            f" But its held-out loss is {number(best['heldout_loss'])}, and that of {method(other)} is "
+            f"{number(other['heldout_loss'])}. To search for the lowest held-out loss, set rank_by=heldout_loss."
+        )
+    return lead
 
 
 def target_lead(tuning: Tuning) -> Lead:
@@ -85,20 +116,22 @@ def table(tuning: Tuning) -> list[list[Any]]:
     """The candidates on fresh seeds."""
     ranked = "ranking" in tuning.summary
     rows: list[Row] = tuning.summary["ranking" if ranked else "batches"]
+    key = ranked_by(tuning)[0]
 
     def standing(row: Row) -> Cell:
         if row["gap"] is None:
             return Cell("diverged", tone=BAD)
         if row is rows[0] or row["tied"]:
             return Cell("best" if row is rows[0] else "within noise", tone=GOOD)
-        return Cell(f"{number(row['gap'] / rows[0]['gap'], 2)} times higher")
+        return Cell(f"{number(row[key] / rows[0][key], 2)} times higher")
 
     columns: dict[str, Any] = {"Schedule": lambda row: row["schedule"]} if ranked else {}
     columns |= {
         "Batch": lambda row: str(row["batch"]),
         "Step size": lambda row: number(row["lr"]),
-        "Steps": lambda row: f"{row['steps']:,}",
     }
+    columns |= {"Options": options} if any(map(options, rows)) else {}
+    columns["Steps"] = lambda row: f"{row['steps']:,}"
     if ranked:
         columns[f"Final {final_name(tuning)}"] = lambda row: with_error(row["gap"], row["gap_sem"])
     else:
@@ -115,17 +148,19 @@ def table(tuning: Tuning) -> list[list[Any]]:
 
 
 def gap_by_step(tuning: Tuning) -> Chart:
-    """Each schedule at its best batch."""
-    name, trials = final_name(tuning), tuning.table
-    chart = Chart(
-        "gap_by_step_size", f"Final {name} against the step size", "first step size", f"final {name}", caption=TRIALS
-    )
+    """Each schedule at its best batch. Trials with other options are points beside the line."""
+    (key, name), trials = ranked_by(tuning), tuning.table
+    chart = Chart("gap_by_step_size", f"Final {name} against the step size", "first step size", f"final {name}")
+    chart.caption = TRIALS
     firsts = {row["schedule"]: row for row in reversed(tuning.summary["ranking"])}
-    least = trials["gap"].min()
     for colour, (schedule, row) in enumerate(sorted(firsts.items())):
         own = trials[(trials["schedule"] == schedule) & (trials["batch"] == row["batch"])]
-        gaps = own["gap"].where(own["gap"] < 1e3 * max(least, own["gap"].min()))
-        chart.lines.append(Line(f"{schedule}, batch {row['batch']}", own["lr"], gaps, own["gap_sem"], "joined", colour))
+        own = own[own[key] < 1e3 * own[key].min()]
+        varied = own.reindex(columns=["options"])["options"].notna()
+        line, points = own[~varied], own[varied]
+        label = f"{schedule}, batch {row['batch']}"
+        chart.lines.append(Line(label, line["lr"], line[key], line[f"{key}_sem"], "joined", colour))
+        chart.lines.append(Line("", points["lr"], points[key], kind="points", colour=colour))
     return chart
 
 
@@ -141,11 +176,11 @@ def by_batch(name: str, title: str, y_label: str, groups: dict[str, list[Row]], 
 def charts(tuning: Tuning) -> list[Chart]:
     summary = tuning.summary
     if "ranking" in summary:
-        rows, name = summary["ranking"], final_name(tuning)
+        rows, (key, name) = summary["ranking"], ranked_by(tuning)
         groups = {
             each: [row for row in rows if row["schedule"] == each] for each in sorted({row["schedule"] for row in rows})
         }
-        batches = by_batch("gap_by_batch", f"Final {name} at the best step", f"final {name}", groups, "gap")
+        batches = by_batch("gap_by_batch", f"Final {name} at the best step", f"final {name}", groups, key)
         return [gap_by_step(tuning), *([batches] if len(rows) > len(groups) else [])]
     found, critical, fewest = [], summary["critical_batch"]["value"], summary["batches"][-1]["crossing"]
     for key in ("steps", "samples"):
@@ -173,14 +208,17 @@ def write_tuning_report(tuning: Tuning) -> None:
     assert tuning.folder is not None
     seeds, statuses = tuning.summary["config"]["seeds"], tuning.table["status"].value_counts()
     ends = ", ".join(f"{count} {status}" for status, count in statuses.items())
-    method = (
+    how = (
         f"The search made {counted(len(tuning.table), 'trial')}: {ends}. "
         f"The table comes from {counted(seeds, 'other seed')}, those that the command above uses. "
         "Within noise means that a 95% interval of the difference holds 0, or that it is under 5%."
     )
     found = Section(table=table(tuning), name="candidates"), Section(charts=charts(tuning), name="figures")
     sections = list(found if len(found[0].table) < 9 else found[::-1])
+    rows = tuning.summary.get("ranking") or tuning.summary["batches"]
+    typed = [(f"{row['schedule']}, batch {row['batch']}", row["command"]) for row in rows if "command" in row]
+    commands = Section("The command for each row", rows=typed, name="commands")
     page = Page(
-        title(tuning), lead(tuning), [*sections, Section("How it was found", method)], tuning.summary["command"]
+        title(tuning), lead(tuning), [*sections, commands, Section("How it was found", how)], tuning.summary["command"]
     )
     write_page(tuning.folder, page)

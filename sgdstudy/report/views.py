@@ -11,6 +11,7 @@ from sgdstudy.runs.folder import SUMMARY
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import EXACT
 from sgdstudy.runs.tensorboard import BANDS, GLANCE, TensorBoard
+from sgdstudy.runs.views import REPORT, matching, write_views
 from sgdstudy.theory.claims import Claim, tightest_bound
 
 PREDICTED = ("suboptimality", "grad_norm_sq", "distance_sq", "variance")
@@ -20,6 +21,14 @@ def require_room(folder: Path, report: bool) -> None:
     if report:
         from sgdstudy.report.pages import RUN_VIEWS  # Only a report needs Matplotlib and Jinja.
     ownership.require_free(folder, ownership.RUN, RUN_VIEWS if report else ())
+
+
+def withdraw_report(folder: Path) -> None:
+    """The run has gone on, so any report and its figures no longer describe it."""
+    if (folder / REPORT).exists():
+        from sgdstudy.report.pages import RUN_VIEWS
+
+        write_views(folder, {}, stale=matching(folder, RUN_VIEWS))
 
 
 def log_theory(run: Run, claims: list[Claim], logged: np.ndarray, board: TensorBoard) -> None:

@@ -17,7 +17,7 @@ from sgdstudy.errors import InputError
 from sgdstudy.metrics import FINALS, PER_SEED
 from sgdstudy.runs import folder as files
 from sgdstudy.runs.disk import write_json
-from sgdstudy.runs.ownership import ERROR, MANIFEST, write_views
+from sgdstudy.runs.ownership import ERROR, MANIFEST
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.shown import Shown
 from sgdstudy.runs.summary import FORMAT_VERSION
@@ -121,7 +121,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def announce(folder: Path, choices: Choices, command: str) -> None:
     """Record the runs that are about to start, after those of earlier commands on this folder."""
     runs = read_manifest(folder)["runs"] | choices
-    write_views(folder, {})  # From now on only a receipt makes an error.txt ours.
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "command": command, "runs": runs})
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import pandas as pd
 
 from sgdstudy.errors import InputError
-from sgdstudy.runs.disk import plain, write_json
-from sgdstudy.runs.ownership import FIGURES, SEARCH, TUNING, require_free
+from sgdstudy.runs.disk import write_json
+from sgdstudy.runs.journal import require_same_search
+from sgdstudy.runs.ownership import SEARCH, TUNING, require_free
 from sgdstudy.runs.shown import Shown
+from sgdstudy.runs.views import FIGURES, REPORT
 
-VIEWS = (f"{FIGURES}/gap_by_*.pdf", f"{FIGURES}/*_by_batch.pdf")
+VIEWS = (REPORT, f"{FIGURES}/gap_by_*.pdf", f"{FIGURES}/*_by_batch.pdf")
 
 
 @dataclass
@@ -37,7 +39,7 @@ def load_tuning(folder: Path) -> Tuning:
 
 
 def require_room(folder: Path, config: dict[str, Any]) -> None:
-    """A search may be repeated in its folder, but not replaced by another."""
+    """A search may be repeated or resumed in its folder, but not replaced by another."""
     require_free(folder, SEARCH, VIEWS)
-    if (folder / TUNING).exists() and load_tuning(folder).summary["config"] != plain(config):
-        raise InputError(f"{folder} holds a search with other settings, which would be lost. Choose another folder.")
+    if (folder / TUNING).exists():
+        require_same_search(folder, load_tuning(folder).summary["config"], config)

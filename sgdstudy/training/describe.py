@@ -22,6 +22,22 @@ def schedule_settings(schedule: Schedule, plan: Plan) -> dict[str, Any]:
     return {"name": name} | {field.name: getattr(schedule, field.name) for field in fields(schedule)}
 
 
+def search_settings(study: Study) -> dict[str, Any]:
+    """What fixes the result of a trial, besides its own schedule and batch."""
+    problem = study.problem
+    return {
+        "problem": problem.settings(),
+        "data": problem.data_settings,
+        "fingerprint": problem.fingerprint,
+        "probes": None if problem.built_in else objective.probes(problem, study.dtype),
+        "sampling": study.sampling,
+        "optimizer": study.optimizer.settings(),
+        "seeds": study.seeds,
+        "seed": study.seed,
+        "dtype": str(study.dtype).removeprefix("torch."),
+    }
+
+
 def measure_settings(study: Study) -> dict[str, Any]:
     measured = study.plan.kept(MEASURED)
     every = study.every or (1 if len(measured) > study.steps else None)

@@ -76,6 +76,8 @@ def identity(summary: Summary) -> dict[str, Any]:
     settings = {
         key: value for key, value in summary.config.flat().items() if key.split(".")[0] not in ("data", "device")
     }
+    while settings["schedule"] == "staged" and settings["schedule.stages"][:1] == [0]:  # Up to version 0.2.0.
+        settings |= {"schedule.lr": settings["schedule.lr"] / 2, "schedule.stages": settings["schedule.stages"][1:]}
     return settings | {"the data's fingerprint": summary.data.fingerprint}
 
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sgdstudy.errors import InputError
 from sgdstudy.theory.statistics import standard_error
-from sgdstudy.training.trials import GAP, trial
+from sgdstudy.training.trials import GAP, HELDOUT_LOSS, trial
 
 if TYPE_CHECKING:
     from sgdstudy.training.study import Study
@@ -19,6 +19,7 @@ SCOUTS, MOST_SEEDS = 4, 16
 MORE_SEEDS, MOST_BACK_OFFS = 8, 6
 HOPELESS = 2.0  # A trial is dropped if every scout ends this many times above the same seed of the best trial.
 TOLERANCE = 0.08  # The search ends when no step can be expected to lower the score by more than this share.
+TIE, SCOUTS_TIE = 0.02, 0.1  # Scores this close count as equal.
 MOST_WIDENINGS, MOST_REFINEMENTS = 30, 20
 
 
@@ -81,6 +82,18 @@ def cautious_mean(values: np.ndarray) -> float:
     return float(values.mean() + values.std() / math.sqrt(len(values))) if values.max() < 1e100 else math.inf
 
 
+def smallest_tied(scores: dict[float, float], margin: float) -> float:
+    """Of the steps that do about equally well, the smallest is the furthest from blowing up."""
+    return min(lr for lr, score in scores.items() if score <= (1 + margin) * min(scores.values()))
+
+
+class Point(NamedTuple):
+    """A step size, and any of the schedule's other options."""
+
+    lr: float
+    options: tuple[tuple[str, Any], ...] = ()
+
+
 @dataclass
 class StepSearch:
     """For the first step size with the lowest final `metric`. `tried` has the last values of each trial's seeds."""
@@ -89,21 +102,27 @@ class StepSearch:
     seeds: int
     metric: str = GAP
     on_trial: Callable[[], None] = lambda: None
-    tried: dict[float, np.ndarray] = field(default_factory=dict)
-    scores: dict[float, float] = field(default_factory=dict)
+    tried: dict[Point, np.ndarray] = field(default_factory=dict)
+    scores: dict[Point, float] = field(default_factory=dict)
 
-    def finals(self, lr: float, part: int, seeds: int) -> np.ndarray:
+    def study_at(self, point: Point) -> "Study":
+        return self.study.at_step(point.lr, **dict(point.options))
+
+    def finals(self, point: Point, part: int, seeds: int) -> np.ndarray:
         seed = self.study.seed + OTHER_SEEDS * (1 + part)
-        return trial(self.study.at_step(lr), seed, seeds, snapshots=self.metric != GAP)[self.metric][-1]
+        curves = trial(self.study_at(point), seed, seeds, snapshots=self.metric != GAP)
+        return curves[self.metric][-1] if np.isfinite(curves[GAP]).all() else np.full(seeds, np.inf)
 
-    def scouted(self, lr: float) -> np.ndarray:
-        if lr not in self.tried:
-            self.tried[lr] = self.finals(lr, 0, min(SCOUTS, self.seeds))
+    def scouted(self, point: Point) -> np.ndarray:
+        if point not in self.tried:
+            self.tried[point] = self.finals(point, 0, min(SCOUTS, self.seeds))
             self.on_trial()
-        return self.tried[lr][:SCOUTS]
+        return self.tried[point][:SCOUTS]
 
-    def score(self, lr: float) -> float:
-        found = self.scouted(lr)
+    def score(self, point: Point) -> float:
+        if point in self.scores:
+            return self.scores[point]
+        found = self.scouted(point)
         scouts = len(found)
         best = min(self.scores, key=self.scores.__getitem__, default=None)
         with np.errstate(all="ignore"):
@@ -112,47 +131,58 @@ class StepSearch:
                 score = self.scores[best] * np.exp(np.log(ratios).mean())
             else:
                 if self.seeds > scouts and not self.study.full and np.isfinite(found).all():
-                    found = np.append(found, self.finals(lr, 1, self.seeds - scouts))
+                    found = np.append(found, self.finals(point, 1, self.seeds - scouts))
                 score = cautious_mean(found)
-        self.tried[lr], self.scores[lr] = found, float(score) if score < math.inf else math.inf
-        return self.scores[lr]
+        self.tried[point], self.scores[point] = found, float(score) if score < math.inf else math.inf
+        return self.scores[point]
 
-    def run(self, start: float | None = None) -> float:
+    def run(self, start: float | None = None) -> Point:
+        return self.settled(self.best_step(start))
+
+    def best_step(self, start: float | None = None) -> Point:
         """The scouts find the neighbourhood, from the automatic step or a nearer `start`. All seeds then decide."""
-        near = minimise(
-            lambda lr: cautious_mean(self.scouted(lr)), start or self.study.schedule.lr, 2.0 if start else 4.0, 0.3
-        )
-        best = minimise(self.score, near, math.sqrt(2))
+        first, factor = (start, 2.0) if start else (self.study.schedule.lr, 4.0)
+        minimise(lambda lr: cautious_mean(self.scouted(Point(lr))), first, factor, 0.3)
+        near = smallest_tied({point.lr: cautious_mean(found) for point, found in self.tried.items()}, SCOUTS_TIE)
+        best = Point(minimise(lambda lr: self.score(Point(lr)), near, math.sqrt(2)))
         if self.scores[best] == math.inf:
             raise InputError(
-                f"Every step size from {min(self.tried):.3g} to {max(self.tried):.3g} diverged, so none is best. "
-                "Check that the loss is finite at the start."
+                f"Every step size from {min(self.tried).lr:.3g} to {max(self.tried).lr:.3g} diverged, so none is "
+                "best. Check that the loss is finite at the start."
             )
-        beyond = [found for lr, found in self.tried.items() if best < lr <= 2.1 * best and np.isfinite(found).all()]
-        return self.back_off(best) if any(found.max() > 10 * np.median(found) for found in beyond) else best
+        return best
 
-    def back_off(self, lr: float) -> float:
+    def settled(self, best: Point) -> Point:
+        """The smallest step that ties with `best`, or if that is close to a cliff, one that many more seeds allow."""
+        least = self.scores[best]
+        best = min(point for point, score in self.scores.items() if score <= (1 + TIE) * least)
+        beyond = [found for point, found in self.tried.items() if best.lr < point.lr <= 2.1 * best.lr]
+        scattered = any(10 * np.median(found) < found.max() for found in beyond)
+        return self.back_off(best) if scattered and not self.study.full else best
+
+    def back_off(self, point: Point) -> Point:
         """A few seeds ran off at a slightly larger step, so rarer ones may at this one. Many more seeds decide."""
         scores = {}
         for _ in range(MOST_BACK_OFFS):
-            found = self.tried[lr] = self.finals(lr, 2, MORE_SEEDS * self.seeds)
-            scores[lr] = self.scores[lr] = cautious_mean(found)
+            found = self.tried[point] = self.finals(point, 2, MORE_SEEDS * self.seeds)
+            scores[point] = self.scores[point] = cautious_mean(found)
             self.on_trial()
             if found.max() < (1 + len(found) / 10) * np.median(found):  # No seed adds a tenth to the mean.
                 break
-            lr = rounded(lr / 1.12)
+            point = point._replace(lr=rounded(point.lr / 1.12))
         return min(reversed(scores), key=scores.__getitem__)
 
     def rows(self) -> list[dict[str, object]]:
         rows: list[dict[str, object]] = []
-        for lr, found in sorted(self.tried.items()):
+        for point, found in sorted(self.tried.items()):
             diverged, dropped = cautious_mean(found) == math.inf, len(found) < self.seeds and not self.study.full
             row: dict[str, object] = {
-                "lr": lr,
+                "lr": point.lr,
                 "seeds": len(found),
                 "status": "diverged" if diverged else "dropped" if dropped else "finished",
             }
-            rows.append(row | mean_and_error("gap", found))
+            row |= {"options": dict(point.options)} if point.options else {}
+            rows.append(row | mean_and_error(HELDOUT_LOSS if self.metric == HELDOUT_LOSS else "gap", found))
         return rows
 
 

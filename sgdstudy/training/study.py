@@ -12,6 +12,7 @@ import numpy as np
 from sgdstudy.errors import InputError, require_choice, require_integer
 from sgdstudy.plan import Plan
 from sgdstudy.problems import Problem
+from sgdstudy.runs.journal import Journal
 from sgdstudy.sampling import Sampler
 from sgdstudy.schedules import AUTO, BEST, Constant, Custom, Scales, Schedule
 from sgdstudy.steppers.groups import uses_numba
@@ -56,7 +57,7 @@ class Study:
         self.full = batch == "full"
         self.batch = problem.n if self.full else require_integer("batch", batch, alternative="full")
         self.seed = require_integer("seed", seed, least=0)
-        self.sampler = Sampler(problem.n, sampling, self.seed)
+        self.sampling, self.sampler = sampling, Sampler(problem.n, sampling, self.seed)
         if self.full:
             self.sampler = replace(self.sampler, scheme="distinct")
         if self.sampler.scheme != "iid" and self.batch > problem.n:
@@ -81,6 +82,7 @@ class Study:
         self.own_scales = replace(scales, doublings=((problem.n - 1) // self.batch).bit_length())
         self.scale_notes = self.notes if self.asked.lr != BEST else []
         self.search: list[dict[str, Any]] | None = None  # The trials behind "best".
+        self.journal: Journal | None = None  # Where a search keeps its trials.
         self.settle(None)
         if search and self.asked.lr == BEST:
             self.find_step()
@@ -89,17 +91,23 @@ class Study:
         self.schedule, notes = self.asked.resolve(self.own_scales, lr)
         self.notes, self.plan = [*self.scale_notes, *notes], self.make_plan()
 
-    def at_step(self, lr: float) -> Self:
-        """The same study, with `lr` for "best". The schedule's other automatic values follow it."""
+    def at_step(self, lr: float, **options: Any) -> Self:
+        """The same study, with `lr` for "best". The schedule's automatic values follow it, unless they are given."""
         other = copy.copy(self)
+        other.asked = replace(self.asked, **options) if options else self.asked
         other.settle(lr)
         return other
 
     def find_step(self, progress: bool = False) -> None:
         with trial_counter(progress) as show:
-            search = StepSearch(self, int(np.clip(self.seeds, 2, MOST_SEEDS)), on_trial=lambda: show("the best step"))
-            self.settle(search.run())
+            search = StepSearch(self, min(self.search_seeds, MOST_SEEDS), on_trial=lambda: show("the best step"))
+            self.settle(search.run().lr)
         self.search = search.rows()
+
+    @property
+    def search_seeds(self) -> int:
+        """Few seeds would miss a step at which some run off, so a search takes no fewer than are cheap."""
+        return max(self.seeds, min(sizing.default_seeds(self.problem), MOST_SEEDS))
 
     @property
     def batch_setting(self) -> int | str:

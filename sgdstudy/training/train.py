@@ -15,6 +15,7 @@ from sgdstudy.problems import Problem
 from sgdstudy.report import views
 from sgdstudy.runs import disk
 from sgdstudy.runs import folder as files
+from sgdstudy.runs.journal import Journal
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import INTERRUPTED, Summary
 from sgdstudy.schedules import AUTO, BEST, Schedule
@@ -22,20 +23,27 @@ from sgdstudy.signals import stop
 from sgdstudy.theory.assessment import assess
 from sgdstudy.theory.bounds import Bound, require_new_bounds
 from sgdstudy.training import devices, resume, sizing, trainers
-from sgdstudy.training.describe import describe
+from sgdstudy.training.describe import describe, search_settings
 from sgdstudy.training.fitting import Fitting
 from sgdstudy.training.study import Study
 
 
-def choose_step(study: Study, stored: Summary | None, options: dict[str, Any], progress: bool) -> None:
-    """A folder keeps the step that was found for it."""
+def choose_step(
+    study: Study, stored: Summary | None, options: dict[str, Any], progress: bool, folder: Path | None
+) -> None:
+    """A `folder` keeps the step that was found for it, and until then the trials so far."""
     if altered := {"gradient_clip_val", "precision"} & options.keys():
         raise InputError(f"schedule.lr=best cannot allow for trainer.{min(altered)}. Sweep schedule.lr instead.")
     if stored and stored.search and stored.config.steps == study.steps:
         study.settle(stored.config.schedule["lr"])
         study.search = stored.search
-    else:
+    elif folder is None:
         study.find_step(progress)
+    else:
+        candidate = {"batch": study.batch_setting, "steps": study.steps, "schedule": type(study.asked).__name__}
+        study.journal = Journal(folder, search_settings(study) | candidate)
+        with study.journal.searching():
+            study.find_step(progress)
 
 
 def train(
@@ -90,7 +98,7 @@ def train(
         views.require_room(written, report)
     with disk.claim(written) if written else nullcontext(), devices.running_on(study.device):
         if study.asked.lr == BEST:
-            choose_step(study, stored, options, progress and first)
+            choose_step(study, stored, options, progress and first, written)
         summary = describe(study, options, callbacks, command, stored=bool(folder))
         earlier = resume.earlier_run(folder, study, summary) if folder else None
         if (
@@ -121,6 +129,10 @@ def train(
         finally:
             fitting.save(run)
             fitting.release()
+        if study.journal and len(run.steps):  # The summary now has the step.
+            study.journal.discard()
+        if written and earlier and (run.status == INTERRUPTED or not report):
+            views.withdraw_report(written)
         if run.status != INTERRUPTED and written:
             views.publish(run, claims, study.plan.logged, board, report)
     if stop.signal:

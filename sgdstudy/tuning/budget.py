@@ -9,8 +9,9 @@ from sgdstudy.schedules import Schedule
 from sgdstudy.theory.statistics import within_noise
 from sgdstudy.training.search import StepSearch
 from sgdstudy.training.study import Study
-from sgdstudy.training.trials import GAP, trial
-from sgdstudy.tuning.bench import Bench, Row, described, outcome
+from sgdstudy.training.trials import GAP, HELDOUT_LOSS, Curves
+from sgdstudy.tuning.bench import Bench, Row, described
+from sgdstudy.tuning.spans import search_span, span_of
 
 FIRST_BATCH, BATCH_FACTOR, LEAST_STEPS = 64, 4, 10
 
@@ -18,19 +19,25 @@ FIRST_BATCH, BATCH_FACTOR, LEAST_STEPS = 64, 4, 10
 class Candidate(NamedTuple):
     study: Study
     score: float  # On the search's seeds.
+    share: float | None = None  # Of the run, that its best span takes.
 
 
 def best_step(
-    bench: Bench, schedule: Schedule, batch: int | str, steps: int | str, start: float | None = None
+    bench: Bench, schedule: Schedule, batch: int | str, steps: int | str, near: Candidate | None = None
 ) -> Candidate:
+    """With its best span, if it has one to search. It starts from the result at a batch that is `near`."""
     study = bench.study(schedule, batch, steps)
     shared = described(study)
-    search = StepSearch(
-        study, max(2, study.seeds), on_trial=lambda: bench.show(f"{shared['schedule']} at batch {batch}")
-    )
-    lr = search.run(start)
+    doing = f"{shared['schedule']} at batch {batch}"
+    search = StepSearch(study, study.search_seeds, bench.metric, on_trial=lambda: bench.show(doing))
+    start = near and near.study.schedule.lr * (study.batch / near.study.batch) ** 0.5
+    best, share = search.best_step(start), None
+    if span := span_of(schedule, bench.named, bench.problem.convex):
+        share = search_span(search, span, best.lr, (near and near.share) or span.first)
+        best = min(search.scores, key=search.scores.__getitem__)
+    best = search.settled(best)
     bench.trials += [shared | row for row in search.rows()]
-    return Candidate(study.at_step(lr), search.scores[lr])
+    return Candidate(search.study_at(best), search.scores[best], share)
 
 
 def over_batches(bench: Bench, schedule: Schedule, samples: int) -> list[Candidate]:
@@ -44,33 +51,39 @@ def over_batches(bench: Bench, schedule: Schedule, samples: int) -> list[Candida
         last = found[0]
         while 1 <= (batch := int(last.study.batch * factor)) <= largest:
             least = min(each.score for each in found)
-            last = best_step(
-                bench, schedule, batch, bench.steps_for(samples, batch), last.study.schedule.lr * factor**0.5
-            )
+            last = best_step(bench, schedule, batch, bench.steps_for(samples, batch), last)
             found.append(last)
             if last.score > stop_above * least:
                 break
     return found
 
 
-def tied(gaps: np.ndarray, best: np.ndarray) -> bool:
+def tied(values: np.ndarray, best: np.ndarray) -> bool:
     """The search does not resolve a few percent, however many seeds agree on it."""
-    return bool(gaps.mean() <= 1.05 * best.mean() < np.inf) or within_noise(gaps, best)
+    return bool(values.mean() <= 1.05 * best.mean() < np.inf) or within_noise(values, best)
 
 
 def ranking(
     bench: Bench, schedules: Sequence[Schedule], batches: Sequence[int | str], steps: int | str, samples: int | None
-) -> list[tuple[Study, Row]]:
+) -> list[Row]:
     """Each candidate on the seeds that `train` would use, the best first. With no `batches` they are searched."""
     found: list[Candidate] = []
     for schedule in schedules:
         found += over_batches(bench, schedule, samples) if samples and not batches else []
         for batch in batches:
             found.append(best_step(bench, schedule, batch, bench.steps_for(samples, batch) if samples else steps))
-    ends = []
-    for study, _ in found:
-        bench.show("fresh seeds")
-        ends.append((study, trial(study, study.seed, study.seeds, snapshots=True)))
-    ends.sort(key=lambda end: end[1][GAP].mean())
-    best = ends[0][1][GAP][-1]
-    return [(study, outcome(study, curves) | {"tied": tied(curves[GAP][-1], best)}) for study, curves in ends]
+    ends = [(candidate.study, bench.on_fresh_seeds(candidate.study)) for candidate in found]
+    ends.sort(key=lambda end: last(end[1], bench.metric).mean())
+    best, rows = ends[0][1], []
+    for study, curves in ends:
+        row = bench.outcome(study, curves) | {"tied": tied(last(curves, bench.metric), last(best, bench.metric))}
+        if HELDOUT_LOSS in curves:
+            own, winners = last(curves, HELDOUT_LOSS), last(best, HELDOUT_LOSS)
+            row["lower_heldout_loss"] = bool(own.mean() < winners.mean()) and not tied(winners, own)
+        rows.append(row)
+    return rows
+
+
+def last(curves: Curves, metric: str) -> np.ndarray:
+    """Each seed's last value, which is infinite after a divergence."""
+    return curves[metric][-1] if np.isfinite(curves[GAP]).all() else np.full(curves[GAP].shape[1], np.inf)

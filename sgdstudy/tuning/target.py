@@ -17,7 +17,7 @@ from sgdstudy.theory.statistics import resampled
 from sgdstudy.training import sizing
 from sgdstudy.training.search import OTHER_SEEDS, TOLERANCE, minimise, rounded
 from sgdstudy.training.study import Study
-from sgdstudy.training.trials import GAP, Curves, trial
+from sgdstudy.training.trials import GAP, Goal, crossing, trial
 from sgdstudy.tuning.bench import Bench, Row, described
 
 SPACING = 1.12  # Between measured steps.
@@ -34,15 +34,6 @@ class Reached(NamedTuple):
     study: Study  # With the step size, and the steps that it needs.
     steps: float
     resampled: np.ndarray
-
-
-def crossing(at: np.ndarray, gaps: np.ndarray, level: float) -> float:
-    """The step at which the gaps fall to `level`, or infinity. A falling fit keeps a lucky dip from counting."""
-    logs = isotonic_regression(np.log(gaps.clip(max=1e100)), increasing=False).x
-    if not len(below := np.flatnonzero(logs <= math.log(level))):
-        return math.inf
-    pair = [below[0], max(0, below[0] - 1)]
-    return max(1.0, float(np.interp(math.log(level), logs[pair], at[pair])))
 
 
 def measured_steps(first: float, last: int) -> np.ndarray:
@@ -62,16 +53,14 @@ class Race:
 
     def curve(self, study: Study, seed: int, seeds: int, at: np.ndarray, past: float) -> np.ndarray:
         """The gaps until `past` times the step at which their mean reaches the level."""
-
-        def enough(curves: Curves) -> bool:
-            return bool(at[len(curves[GAP]) - 1] >= past * crossing(at, curves[self.metric].mean(1), self.level))
-
         self.bench.show(f"batch {study.batch_setting}")
-        return trial(study, seed, seeds, at, self.metric != GAP, enough)[self.metric]
+        return trial(study, seed, seeds, at, self.metric != GAP, Goal(self.metric, self.level, past))[self.metric]
 
-    def best_step(self, batch: int | str, horizon: int, start: float | None, seeds: int) -> tuple[float, float]:
-        """The step size, and its steps. A trial is dropped once it is clearly slower than the best."""
-        fewest = math.inf
+    def best_step(
+        self, batch: int | str, horizon: int, start: float | None, seeds: int
+    ) -> tuple[float, dict[float, float]]:
+        """The best step size, and the steps of each that arrived. A trial is dropped once it is clearly slower."""
+        fewest, arrived = math.inf, {}
 
         def score(lr: float) -> float:
             nonlocal fewest
@@ -83,11 +72,13 @@ class Race:
             reached = steps if steps < math.inf else math.nan
             self.bench.trials.append(described(study) | {"steps": reached, "seeds": seeds, "status": status})
             fewest = min(fewest, steps)
+            if steps < math.inf:
+                arrived[lr] = steps
             return steps if steps < math.inf else study.steps * (1 + math.log(max(means[-1] / self.level, 1)))
 
         first = start or self.bench.study(Constant(), batch, 1).schedule.lr
         # The critical batch rests on the fewest steps, and those have no noise.
-        return minimise(score, first, 2.0 if start else 4.0, 0.005 if batch == "full" else TOLERANCE), fewest
+        return minimise(score, first, 2.0 if start else 4.0, 0.005 if batch == "full" else TOLERANCE), arrived
 
     def seeds(self, study: Study, steps: float) -> int:
         """The crossing is shallow, so a cheap problem gets more seeds than a run has."""
@@ -98,14 +89,16 @@ class Race:
         """The horizon grows from twice the `guess` until some step reaches the level."""
         short = self.bench.study(Constant(), batch, 1)
         longest = min(MOST_STEPS, int(MOST_WORK / sizing.step_cost(short.problem, short.batch)) + 1)
-        horizon, steps = guess / 2, math.inf
-        while steps == math.inf:
-            if horizon >= longest:
-                return None
+        horizon = guess / 2
+        while horizon < longest:
             horizon = min(longest, math.ceil(4 * horizon))
-            start, steps = self.best_step(batch, horizon, start, self.seeds(short, horizon))
-        assert start is not None
-        return self.confirm(batch, start, steps, self.seeds(short, steps))
+            start, arrived = self.best_step(batch, horizon, start, self.seeds(short, horizon))
+            # The fastest may only have dipped under the level, so the next fastest gets its turn.
+            for lr, steps in sorted(arrived.items(), key=lambda item: item[::-1]):
+                if reached := self.confirm(batch, lr, steps, self.seeds(short, steps)):
+                    return reached
+            start = min(arrived) / 2 if arrived else start
+        return None
 
     def confirm(self, batch: int | str, lr: float, steps: float, seeds: int) -> Reached | None:
         at, found = measured_steps(steps / 3, math.ceil(3 * steps)), {}

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,30 +10,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sgdstudy.errors import InputError, require_integer, require_number
+from sgdstudy.errors import InputError, require_choice, require_integer, require_number
 from sgdstudy.problems import Problem
 from sgdstudy.runs import disk
+from sgdstudy.runs.journal import Journal
 from sgdstudy.runs.summary import FORMAT_VERSION, versions
 from sgdstudy.runs.tuning import Tuning, require_room
-from sgdstudy.schedules import AUTO, Constant, Cosine, Inverse, Linear, Schedule, Sqrt, Staged, StagedBatch
+from sgdstudy.schedules import AUTO, Constant, Cosine, Custom, Inverse, Linear, Schedule, Sqrt, Staged, StagedBatch
+from sgdstudy.training.describe import search_settings
 from sgdstudy.training.progress import trial_counter
 from sgdstudy.training.study import Study, as_schedule
-from sgdstudy.training.trials import GAP, trial
+from sgdstudy.training.trials import GAP, HELDOUT_LOSS, trial
 from sgdstudy.tuning import budget
-from sgdstudy.tuning.bench import Bench, Row, outcome
+from sgdstudy.tuning.bench import Bench, Row
 from sgdstudy.tuning.target import Race, critical_batch
 
+RANKINGS = {"gap": GAP, HELDOUT_LOSS: HELDOUT_LOSS}
 SCHEDULES = (Constant(), Inverse(), Sqrt(), Staged(), Cosine(), Linear())
 
 
 def listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def python_call(study: Study, settings: dict[str, Any]) -> str:
-    own = {"batch": study.batch_setting, "steps": study.steps} | settings
-    arguments = ", ".join(f"{name}={value!r}" for name, value in own.items() if value != AUTO)
-    return f"sgdstudy.train(problem, schedules.{study.schedule!r}, {arguments})"
 
 
 def level_of(bench: Bench, target: float) -> float:
@@ -53,15 +49,24 @@ def level_of(bench: Bench, target: float) -> float:
     return level
 
 
-def to_target(bench: Bench, target: float, batches: list[Any]) -> tuple[Study, Row]:
+def to_target(bench: Bench, target: float, batches: list[Any]) -> Row:
     level = level_of(bench, target)
     found = Race(bench, level).run(batches)
     critical, rows = critical_batch(found), []
     for study, steps, resampled in found:
-        row = outcome(study, trial(study, study.seed, study.seeds, snapshots=True))
+        row = bench.outcome(study, bench.on_fresh_seeds(study))
         rows.append(row | {"steps_interval": np.ceil(np.percentile(resampled, [2.5, 97.5])), "crossing": steps})
     best = min(range(len(found)), key=lambda i: abs(math.log(found[i].study.batch / critical["value"])))
-    return found[best].study, {"best": rows[best], "target_gap": level, "critical_batch": critical, "batches": rows}
+    return {"best": rows[best], "target_gap": level, "critical_batch": critical, "batches": rows}
+
+
+def metric_for(rank_by: str, problem: Problem, target: float | None) -> str:
+    if require_choice("rank_by", rank_by, RANKINGS) == HELDOUT_LOSS:
+        if not problem.heldout_data:
+            raise InputError("rank_by=heldout_loss needs held-out rows. Set data.heldout, or in Python give heldout=.")
+        if target is not None:
+            raise InputError("target= is a training loss, so rank_by=heldout_loss has no effect on it. Leave one out.")
+    return RANKINGS[rank_by]
 
 
 def tune(
@@ -73,6 +78,7 @@ def tune(
     target: float | None = None,
     schedule: Schedule | Sequence[Schedule] | None = None,
     batch: int | str | Sequence[int | str] | None = None,
+    rank_by: str = "gap",
     sampling: str = "iid",
     optimizer: Any = "sgd",
     seeds: int | str = AUTO,
@@ -101,8 +107,10 @@ def tune(
         "device": device,
         "dtype": dtype,
     }
-    bench, schedules = Bench(problem, settings), [as_schedule(each) for each in listed(schedule)]
+    schedules = [as_schedule(each) for each in listed(schedule)]
+    bench = Bench(problem, settings, command=train_command, named=bool(schedules))
     first, *_ = [bench.study(Constant(), each, steps) for each in batches or [1]]  # Bad settings are refused at once.
+    bench.metric = metric_for(rank_by, problem, target)
     if epochs is not None:
         samples = math.ceil(require_number("epochs", epochs) * problem.n)
     if samples is not None:
@@ -116,33 +124,41 @@ def tune(
     if samples and any(isinstance(each, StagedBatch) for each in schedules):
         raise InputError("schedule=staged_batch has no fixed batch to share the samples over. Give steps= instead.")
 
-    config = {
-        "problem": problem.settings(), "data": problem.data_settings, "fingerprint": problem.fingerprint,
-        "goal": goal or {"steps": first.steps}, "schedule": [repr(each) for each in schedules], "batch": batches,
-        "sampling": sampling, "optimizer": first.optimizer.settings(), "seeds": first.seeds, "seed": first.seed,
-    }  # fmt: skip
-    folder = None if out is None else Path(out)
-    if folder:
-        require_room(folder, config)
-    with disk.claim(folder) if folder else nullcontext(), trial_counter(progress) as bench.show:
-        if target is not None:
-            study, found = to_target(bench, require_number("target", target, signed=True), batches)
-        else:
-            batches = batches or (
-                [] if samples else [budget.FIRST_BATCH if sampling == "iid" else min(budget.FIRST_BATCH, problem.n)]
-            )
-            ranked = budget.ranking(bench, schedules or SCHEDULES, batches, steps, samples)
-            study, found = ranked[0][0], {"best": ranked[0][1], "ranking": [row for _, row in ranked]}
-        found["best"] = found["best"] | {
-            "command": train_command(study) if train_command else python_call(study, settings)
-        }
-        about = {"convex": problem.convex, "f_star": problem.constants.f_star, "smallest_gap": first.smallest_gap}
-        summary = {"format_version": FORMAT_VERSION, "command": command, "config": config, **found, "problem": about}
-        summary |= {"versions": versions(), "timing": {"seconds": time.perf_counter() - started}}
-        tuning = Tuning(pd.DataFrame(bench.trials), disk.plain(summary), folder)
-        if folder:
-            from sgdstudy.report.tuning import write_tuning_report  # Only a report needs Matplotlib and Jinja.
+    config = search_settings(first) | {
+        "goal": goal or {"steps": first.steps},
+        "schedule": [each.formula() if isinstance(each, Custom) else repr(each) for each in schedules],
+        "batch": batches,
+        "rank_by": rank_by,
+    }
+    summary = {"format_version": FORMAT_VERSION, "command": command, "config": config}
+    summary["problem"] = {
+        "convex": problem.convex,
+        "f_star": problem.constants.f_star,
+        "smallest_gap": first.smallest_gap,
+    }
 
+    def search() -> Row:
+        if target is not None:
+            return to_target(bench, require_number("target", target, signed=True), batches)
+        usual = budget.FIRST_BATCH if sampling == "iid" else min(budget.FIRST_BATCH, problem.n)
+        rows = budget.ranking(bench, schedules or SCHEDULES, batches or ([] if samples else [usual]), steps, samples)
+        return {"best": rows[0], "ranking": rows}
+
+    def result(found: Row) -> Tuning:
+        whole = summary | found | {"versions": versions(), "timing": {"seconds": time.perf_counter() - started}}
+        return Tuning(pd.DataFrame(bench.trials), disk.plain(whole), None if out is None else Path(out))
+
+    with trial_counter(progress) as bench.show:
+        if out is None:
+            return result(search())
+        from sgdstudy.report.tuning import write_tuning_report  # Only a report needs Matplotlib and Jinja.
+
+        require_room(Path(out), config)
+        with disk.claim(Path(out)):
+            bench.journal = Journal(Path(out), config)
+            with bench.journal.searching():
+                tuning = result(search())
             tuning.save()
+            bench.journal.discard()
             write_tuning_report(tuning)
     return tuning
