@@ -12,7 +12,7 @@ sheet: null # Excel: the sheet's name, where several hold cells
 # Tables. Columns are given by name or position.
 categorical: [] # columns to encode as categories, whatever they hold
 drop: [] # columns to leave out
-missing: [NA, N/A, n/a, "#N/A", "NULL", "null", "?"] # text that stands for an empty cell
+missing: [NA, N/A, n/a, "#N/A", "NULL", "null", "?"] # text or numbers that stand for an empty cell
 
 # Text tables; sheets take header, skip and decimal. null is found from the file.
 delimiter: null # comma, semicolon, tab, whitespace, or the character itself

@@ -1,14 +1,15 @@
-"""One column of a table, as numbers or as categories."""
+"""The table that every reader yields, and its columns as numbers or as categories."""
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sgdstudy.data import cells
+from sgdstudy.data.options import FileOptions
 
 MOST_CATEGORIES = 100
 FEW_CATEGORIES = 5  # Up to this many, rare categories are no sign of an identifier.
@@ -19,79 +20,87 @@ NUMBER_FIRST = re.compile(r"[-+.\d]*\d[\s:;]")
 PLAIN_NAME = re.compile(r"[\w .()/-]+")
 
 
-class Style(NamedTuple):
-    """How a table writes its numbers."""
+@dataclass(frozen=True)
+class Table:
+    """Named columns of numbers or text, before any option that is about their values."""
 
-    decimal: str
-    grouped: bool  # Whether thousands may be marked.
+    cells: pa.Table
+    notes: Collection[str] = ()
+    nominal: Collection[int] = ()  # The positions of the columns that the file declares as categories.
+    european: bool = False  # Semicolons divide its cells.
 
 
 @dataclass(frozen=True)
 class Column:
-    name: str
     position: int
-    key: str | int  # How an option names the column.
+    label: str  # How a message names the column.
+    key: str | int  # How an option names it.
     values: pa.ChunkedArray  # Numbers, text or nested values; null where empty.
+    numbers: np.ndarray  # The values as float64; NaN where a cell is empty or no number.
 
     @property
     def is_text(self) -> bool:
-        return pa.types.is_large_string(self.values.type) or pa.types.is_string(self.values.type)
-
-    @property
-    def is_nested(self) -> bool:
-        return pa.types.is_nested(self.values.type)
+        return pa.types.is_large_string(self.values.type)
 
     @property
     def filled(self) -> int:
         return len(self.values) - self.values.null_count
 
     @property
-    def label(self) -> str:
-        return f"column {self.position}" if self.name in ("", str(self.position)) else repr(self.name)
+    def is_numeric(self) -> bool:
+        return np.isfinite(self.numbers).sum() == self.filled
+
+    @property
+    def levels(self) -> pa.Array:
+        return pc.unique(self.values).drop_null()
 
 
-def typed(table: pa.Table, position: int, names: list[str], missing: tuple[str, ...]) -> Column:
-    """Bring any of Arrow's types of single values to numbers or text."""
-    name, values = names[position], table.column(position)
+def select(table: Table, position: int, missing: tuple[str, ...]) -> Column:
+    """One column, with any of Arrow's types of single values as numbers or text. `parsed` gives it its numbers."""
+    names, values = table.cells.column_names, table.cells.column(position)
+    if (position in table.nominal or pa.types.is_dictionary(values.type)) and {*FileOptions.missing} <= {*missing}:
+        missing = tuple({*missing} - {*FileOptions.missing})  # A declared NA is a value, unless the user lists it.
     kept_types = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_nested)
     if not any(is_type(values.type) for is_type in kept_types):
         values = cells.without(values.cast(pa.large_string()), missing)
-    goes_by_name = name != str(position) and PLAIN_NAME.fullmatch(name) and names.count(name) == 1
-    return Column(name, position, name if goes_by_name else position, values)
+    name = names[position]
+    is_named = name not in ("", str(position))
+    key = name if is_named and PLAIN_NAME.fullmatch(name) and names.count(name) == 1 else position
+    return Column(position, repr(name) if is_named else f"column {position}", key, values, np.empty(0))
 
 
-def parsed(column: Column, style: Style) -> pa.ChunkedArray:
-    """The cells as float64; null where a cell is empty or no number."""
-    return cells.numbers(column.values, *style) if column.is_text else column.values.cast(pa.float64(), safe=False)
-
-
-def as_numbers(column: Column, style: Style) -> np.ndarray | None:
-    """float64 with NaN for empty cells, or None if some other cell is not a finite number."""
-    values = parsed(column, style)
-    if values.null_count > column.values.null_count or pc.index(pc.is_finite(values), False).as_py() >= 0:
-        return None
-    return values.to_numpy()
+def parsed(column: Column, style: cells.Style, codes: np.ndarray, units: bool) -> Column:
+    """Read the numbers. One of the `codes` is an empty cell however it is spelt, and so is a NaN among numbers."""
+    values = column.values
+    if pa.types.is_nested(values.type):
+        return replace(column, numbers=np.full(len(values), np.nan))
+    if pa.types.is_floating(values.type):  # A code such as −999.9 was rounded to the column's precision.
+        codes = codes.astype(values.type.to_pandas_dtype())
+    read = cells.numbers(values, style, units) if column.is_text else values.cast(pa.float64(), safe=False)
+    numbers = read.to_numpy()
+    empty = np.isin(numbers, codes)
+    if read.null_count == values.null_count:
+        empty |= np.isnan(numbers)
+    if empty.any():
+        values, numbers = pc.if_else(empty, None, values), np.where(empty, np.nan, numbers)
+    return replace(column, values=values, numbers=numbers)
 
 
 def looks_numeric(column: Column, start: re.Pattern[str] = NUMBER_LIKE) -> bool:
     """Whether at least half of the column's distinct values are numbers, or start like one."""
     if not column.is_text:
         return True
-    levels = pc.unique(column.values.drop_null())[:1000].to_pylist()
-    alike = [cell for cell in levels if cells.is_number(cell) or start.match(cell)]
+    levels = column.levels[: cells.SAMPLE].to_pylist()
+    alike = [cell for cell in levels if cells.ANY_NUMBER.match(cell) or start.match(cell)]
     return 2 * len(alike) >= len(levels)
 
 
-def distinct(column: Column) -> int:
-    return pc.count_distinct(column.values).as_py()
-
-
-def looks_like_identifier(column: Column) -> bool:
-    return distinct(column) > min(MOST_CATEGORIES, max(FEW_CATEGORIES, column.filled / 2))
+def looks_like_identifier(column: Column, most: float = MOST_CATEGORIES) -> bool:
+    return len(column.levels) > min(most, max(FEW_CATEGORIES, column.filled / 2))
 
 
 def as_categories(column: Column) -> tuple[np.ndarray, list[str]]:
     """Each row's category and their names, sorted, with the empty cell as the last."""
-    levels = pc.unique(column.values.drop_null()).sort()
+    levels = column.levels.sort()
     codes = pc.index_in(column.values, levels).fill_null(len(levels)).to_numpy()
     return codes, [str(level) for level in levels.to_pylist()] + ["(empty)"] * (column.filled < len(codes))

@@ -1,106 +1,128 @@
-"""Delimited text, to a table of text cells. DuckDB finds the delimiter and the title lines."""
+"""Delimited text, to a table. The first lines give its layout, and DuckDB reads the cells."""
 
+import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
-import pyarrow as pa
 
-from sgdstudy.data import cells, headers, short_header
-from sgdstudy.data.headers import LONGEST_TITLE, SAMPLE
+from sgdstudy.data import cells, headers, row_labels
+from sgdstudy.data.columns import Table
+from sgdstudy.data.headers import is_title
+from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import FileOptions
-from sgdstudy.data.short_header import ShortHeader
+from sgdstudy.data.wording import FEWER_ROWS
 from sgdstudy.errors import InputError
 
+DELIMITERS = "\t;|, "  # Those least likely to stand inside a cell come first.
+SAMPLE = 200  # Lines.
+LONGEST_TITLE = 20  # Lines.
+CELL_OVERHEAD = 3  # Bytes in memory for each byte of text.
+QUOTED = re.compile(r'(?<!\w)"(?:""|\\"|[^"])*?"(?![\w"])')  # R puts a backslash before a quote inside a cell.
 OFFLINE: dict = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-AS_TEXT = "all_varchar = true, header = false, comment = '', quote = '\"'"
+QUERY = """FROM read_csv($path, delim = $mark, columns = $columns, auto_detect = false, quote = '"', escape = '"')"""
 
 
-def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
+class Layout(NamedTuple):
+    mark: str
+    width: int
+    titles: str  # The text above the table.
+    rows: str  # The text from there on, with any cell that its first line lacked.
+    has_row_labels: bool
+
+
+def read(path: Path, options: FileOptions) -> Table:
     """`path` is a scratch copy of the user's file, with its first `options.skip` lines blanked."""
-    if short := short_header.find(path, options):
-        options = replace(options, delimiter=short.delimiter, header=short.above_labels or options.header)
-    table, titles, delimiter = _split(path, options.delimiter, options, short)
-    if options.delimiter is None and (better := _missed_delimiter(table)):
-        table, titles, delimiter = _split(path, better, options)
-    if table.num_columns < 2:
-        raise _uneven(path, options)
-    table, padded_titles = headers.without_titles(table, options)
-    if not table.num_rows:
-        raise _uneven(path, options)
-    if delimiter == ";" and options.decimal is None and (cell := cells.possible_thousands(table.columns)):
-        raise InputError(
-            f"In {options.path}, {cell} could be a fraction or {cell.replace('.', '')}, since files with "
-            "semicolons often mark thousands with points. Set data.decimal=point or data.decimal=comma."
-        )
-    return headers.named(table, titles + padded_titles, options)
-
-
-def _split(
-    path: Path, delimiter: str | None, options: FileOptions, short: ShortHeader | None = None
-) -> tuple[pa.Table, list[str], str]:
-    """The cells, the lines above them and the delimiter. A file that cannot be split gives no columns."""
-    filled = path.with_name("filled")
-    titles: list[str] = []
-    with path.open(encoding="utf-8") as lines, filled.open("w", encoding="utf-8", newline="") as out:
-        kept: Iterator[str] = (line for line in lines if not line.isspace())
-        if short:
-            titles = [line.strip() for line in islice(kept, short.line)]
-            kept = chain([short.completed + "\n"], islice(kept, 1, None))
-        out.writelines(
-            (" ".join(line.removeprefix("# ").split()) + "\n" for line in kept) if delimiter == " " else kept
-        )
-    given: dict[str, str | int | None] = {"delim": delimiter, "skip": None if options.skip is None else 0}
-    # R may escape a quote with a backslash, which DuckDB then finds.
-    given |= {"skip": 0} if short else {"escape": '"'}
-    given = {key: value for key, value in given.items() if value is not None}
-    arguments = ", ".join(["$path", AS_TEXT, *(f"{key} = ${key}" for key in given)])
-    given["path"] = str(filled)
+    require_memory(f"The cells of {options.path}", CELL_OVERHEAD * path.stat().st_size, FEWER_ROWS)
+    body = path.with_name("body")
+    with path.open(encoding="utf-8") as file, body.open("w", encoding="utf-8", newline="") as out:
+        filled = (line for line in file if line.strip(DELIMITERS + "\u00a0\n"))
+        mark, width, titles, rows, has_row_labels = _layout("".join(islice(filled, SAMPLE)), path, options)
+        lines: Iterable[str] = chain(io.StringIO(rows), filled)
+        if has_row_labels:
+            lines = (line.replace('\\"', '""') for line in lines)
+        if mark == " ":
+            lines = (" ".join(line.removeprefix("# ").split()) + "\n" for line in lines)
+        out.writelines(lines)
+    given = {"path": str(body), "mark": mark, "columns": {str(position): "VARCHAR" for position in range(width)}}
     with duckdb.connect(config=OFFLINE) as database:
         database.execute("SET enable_progress_bar = false")
         try:
-            sniffed = database.execute(f"SELECT Delimiter, SkipRows FROM sniff_csv({arguments})", given)
-            found, skipped = sniffed.fetchall()[0]
-            table = database.sql(f"FROM read_csv({arguments})", params=given).to_arrow_table()
+            grid = database.sql(QUERY, params=given).to_arrow_table()
         except duckdb.Error:
-            return pa.table({}), [], ""
-    with filled.open(encoding="utf-8") as lines:
-        titles += [line.strip() for line in islice(lines, skipped)]
-    # DuckDB takes every line above a longer row for a title.
-    if skipped > LONGEST_TITLE or any(_is_data(title, found) for title in titles):
-        return pa.table({}), [], ""
-    return table, titles, found
+            raise _uneven(path, mark, options) from None
+    table = headers.named(grid, replace(options, header=has_row_labels or options.header), titles.splitlines())
+    return replace(table, european=mark == ";")
 
 
-def _missed_delimiter(table: pa.Table) -> str | None:
-    """DuckDB does not try spaces, and with no header it can split at decimal commas."""
-    if table.num_columns < 2:
-        return " "
-    rows = [",".join(cell or "" for cell in row.values()) for row in table[:SAMPLE].to_pylist()]
-    return next((mark for mark in ";\t" if all(re.search(rf"\d{mark}", row) for row in rows)), None)
+def _layout(head: str, path: Path, options: FileOptions) -> Layout:
+    """The table starts at the first row of full width, or at a header just above it that is one cell short."""
+    records = _records(head)
+    mark = options.delimiter or max(DELIMITERS, key=lambda mark: _fit(records, mark))
+    rows = [_cells(record, mark) for record in records]
+    width = _usual_width(rows)
+    most_titles = LONGEST_TITLE if options.skip is None else 0
+    start = next((i for i, row in enumerate(rows) if len(row) >= width and not (most_titles and is_title(row))), 0)
+    names, below = rows[start - 1], [row for row in rows[start:] if len(row) == width]
+    before = after = ""
+    if start and len(names) == width - 1 and any(names[1:]):
+        if names[-1] and not any(row[-1] for row in below):  # The rows only end with a delimiter.
+            start, after = start - 1, mark + '""'
+        elif row_labels.lack_a_name(records[start - 1], names, below, options):
+            start, before = start - 1, '""' + mark
+    if width < 2 or start > most_titles or any(map(_is_data, records[:start])):
+        raise _uneven(path, mark, options)
+    offset = sum(len(record) + 1 for record in records[:start])
+    end = offset + len(records[start])
+    first = before + head[offset:end].removeprefix("# ") + after
+    return Layout(mark, width, head[:offset], first + head[end:], has_row_labels=bool(before))
 
 
-def _is_data(line: str, delimiter: str) -> bool:
-    row = re.split(rf"[,;\t{re.escape(delimiter)}]+", line)
+def _records(text: str) -> list[str]:
+    """The rows, each as long as in the text, with the marks and line ends inside quotes hidden."""
+    hidden = str.maketrans(DELIMITERS + ":\n", "." * len(DELIMITERS) + ".\0")  # 1,5 stays a number.
+    return QUOTED.sub(lambda quoted: quoted[0].translate(hidden), text).removesuffix("\n").split("\n")
+
+
+def _cells(record: str, mark: str) -> list[str]:
+    row = record.removeprefix("# ").split() if mark == " " else record.split(mark)
+    return [cell.strip(' "') for cell in row]
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    counts = Counter(len(row) for row in rows if len(row) > 1)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _fit(records: list[str], mark: str) -> tuple[int, int]:
+    """The best delimiter gives the most rows of one width, and then the fewest cells that are no numbers."""
+    rows = [_cells(record, mark) for record in records]
+    width = _usual_width(rows)
+    even = [row for row in rows if len(row) == width > 1]
+    words = [cell for row in even[-2:] for cell in row if cell and not cells.is_number(cell)]
+    if mark == " " and re.search("[;|,]", "".join(words)):  # Spaces inside or beside cells are common.
+        return min(len(even), 1), -len(words)
+    return len(even), -len(words)
+
+
+def _is_data(record: str) -> bool:
+    row = re.split(r"[,;|\t]+", record) if re.search(r"[,;|\t]", record) else record.split()
     return len(row) > 1 and sum(map(cells.is_number, row)) > len(row) / 2
 
 
-def _uneven(path: Path, options: FileOptions) -> InputError:
+def _uneven(path: Path, mark: str, options: FileOptions) -> InputError:
     """Say which line is unlike the others, for a file that did not split into a table."""
-    with path.open(encoding="utf-8") as lines:
-        head = "".join(islice(lines, SAMPLE))
-        mark = options.delimiter or max(",;\t|", key=head.count)
-        lines.seek(0)
-        widths = {
-            number: len(re.sub('"[^"]*"', "x", line).split(mark if mark in head and mark != " " else None))
-            for number, line in enumerate(lines, 1)
-            if not line.isspace()
-        }
-    usual = Counter(widths.values()).most_common(1)[0][0]
+    widths, line = {}, 1
+    for record in _records(path.read_text(encoding="utf-8")):
+        if record.strip(DELIMITERS):
+            widths[line] = len(_cells(record, mark))
+        line += 1 + record.count("\0")
+    usual = max(Counter(widths.values()).items(), key=lambda pair: pair[1], default=(0, 0))[0]
     odd = [number for number, width in widths.items() if width != usual]
     found = f"most lines have {usual}" + (f", line {odd[-1]} has {widths[odd[-1]]}" if odd else "")
     return InputError(

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ SUFFIXES = {
 BINARY = ("parquet", "excel", "npz")
 ARFF_START = re.compile(r"\s*@relation\s", re.IGNORECASE)
 LIBSVM_ROW = re.compile(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s+(\d+|qid):")
+MULTI_LABEL_ROW = re.compile(r"^\d+(,\d+)+(?=([ \t]+\d+:[^\s,:]+)+\s*$)", re.MULTILINE)
 # What the libraries raise on a damaged file, or on one of another format.
 UNREADABLE = (
     OSError,
@@ -45,7 +47,8 @@ UNREADABLE = (
     lzma.LZMAError,
     zipfile.BadZipFile,
 )
-CELL_OVERHEAD = 3  # Bytes in memory for each byte of delimited text.
+# The module that reads each format of table. Their libraries are slow to import.
+TABLE_READERS = {"csv": "delimited", "parquet": "parquet", "excel": "workbooks", "arff": "weka"}
 
 
 def read(options: FileOptions, classify: bool) -> Source:
@@ -60,8 +63,17 @@ def read(options: FileOptions, classify: bool) -> Source:
             if kind not in BINARY:
                 path = _plain_copy(path, Path(folder, "text"), options)
                 kind = kind or _text_format(path)
+            elif kind == "npz" or zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as archive:
+                    require_memory(str(path), sum(entry.file_size for entry in archive.infolist()), FEWER_ROWS)
             options.require_fit(kind)
-            source = READERS[kind](path, options, classify)
+            if kind in TABLE_READERS:
+                from sgdstudy.data import tables
+
+                table = import_module(f"sgdstudy.data.{TABLE_READERS[kind]}").read(path, options)
+                source = tables.encode(table, options, classify)
+            else:
+                source = _npz(path, options) if kind == "npz" else _libsvm(path, options)
     except InputError:
         raise
     except UnicodeError as error:
@@ -103,12 +115,7 @@ def _text_format(path: Path) -> str:
         head = list(islice(lines, 1000))
     if any(map(ARFF_START.match, head)):
         return "arff"
-    return "libsvm" if any(map(LIBSVM_ROW.match, head)) else "csv"
-
-
-def _unpacked_size(path: Path) -> int:
-    with zipfile.ZipFile(path) as archive:
-        return sum(entry.file_size for entry in archive.infolist())
+    return "libsvm" if any(LIBSVM_ROW.match(line) or MULTI_LABEL_ROW.match(line) for line in head) else "csv"
 
 
 def _with_declared_classes(source: Source, target: str, options: FileOptions) -> Source:
@@ -122,10 +129,18 @@ def _with_declared_classes(source: Source, target: str, options: FileOptions) ->
     return replace(source, has_classes=bool(options.categorical), declare_classes=declare)
 
 
-def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
+def _libsvm(path: Path, options: FileOptions) -> Source:
     from sklearn.datasets import load_svmlight_file
 
-    X, y = load_svmlight_file(path)
+    try:
+        X, y = load_svmlight_file(path)
+    except ValueError:
+        if labels := MULTI_LABEL_ROW.search(path.read_text(encoding="utf-8")):
+            raise InputError(
+                f"{options.path} is multi-label LIBSVM: a row has the labels {labels[0]}, and a problem takes one "
+                "target a row. Save it with one, such as 1 where a row has the label that you study and 0 elsewhere."
+            ) from None
+        raise
     n, d = X.shape[0], options.features or X.shape[1]
     if d < X.shape[1]:
         raise InputError(f"data.features={d} is fewer than the file's {X.shape[1]}. Raise it, or leave it out.")
@@ -135,72 +150,41 @@ def _libsvm(path: Path, options: FileOptions, classify: bool) -> Source:
     return _with_declared_classes(Source(X, y, (f"{n} rows × {d} features.",), as_stored=True), "y", options)
 
 
-def _csv(path: Path, options: FileOptions, classify: bool) -> Source:
-    from sgdstudy.data import delimited, tables
-
-    require_memory(f"The cells of {options.path}", CELL_OVERHEAD * path.stat().st_size, FEWER_ROWS)
-    table, notes = delimited.read(path, options)
-    return tables.encode(table, options, classify, notes)
-
-
-def _parquet(path: Path, options: FileOptions, classify: bool) -> Source:
-    from pyarrow import parquet
-
-    from sgdstudy.data import tables
-
-    with path.open("rb") as stream:
-        file = parquet.ParquetFile(stream)
-        require_memory(str(path), 8 * file.metadata.num_rows * file.metadata.num_columns, FEWER_ROWS)
-        table = file.read()
-    saved = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in saved if name in table.column_names and name != options.target]
-    notes = [f"Left out pandas' index: {listed(index)}."] if index else []
-    return tables.encode(table.drop_columns(index), options, classify, notes)
-
-
-def _excel(path: Path, options: FileOptions, classify: bool) -> Source:
-    from sgdstudy.data import tables, workbooks
-
-    require_memory(str(path), _unpacked_size(path) if zipfile.is_zipfile(path) else path.stat().st_size, FEWER_ROWS)
-    table, notes = workbooks.read(path, options)
-    return tables.encode(table, options, classify, notes)
-
-
-def _arff(path: Path, options: FileOptions, classify: bool) -> Source:
-    from sgdstudy.data import tables, weka
-
-    table, nominal = weka.read(path, options)
-    return tables.encode(table, options, classify, [], nominal)
-
-
-def _npz(path: Path, options: FileOptions, classify: bool) -> Source:
-    require_memory(str(path), _unpacked_size(path), FEWER_ROWS)
+def _npz(path: Path, options: FileOptions) -> Source:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {key: np.asarray(archive[key]) for key in archive}
     held = listed([f"{key} {array.shape}" for key, array in arrays.items()])
+    training = [key for key in arrays if "train" in key] or list(arrays)
 
     def pick(name: str, fits: list[str]) -> str:
         keys = [key for key in arrays if key.lower() == name.lower()] or fits
-        if len(keys) != 1 or keys[0] not in arrays:
+        if len(keys) != 1:
             raise InputError(
                 f"{path} holds {held}, with no clear {name}. Save it with numpy.savez(path, X=X, y=y), "
                 "or name the targets' array with data.target."
             )
         return keys[0]
 
-    vectors = [key for key, array in arrays.items() if array.ndim == 1]
+    vectors = [key for key in training if arrays[key].ndim == 1]
+    vectors = vectors or [key for key in training if arrays[key].shape[1:] == (1,)]
     target = pick("y", vectors) if options.target is None else pick(str(options.target), [])
-    y = arrays.pop(target)
-    key = pick("X", [key for key, array in arrays.items() if array.ndim > 1])
-    X = arrays[key]
+    key = pick("X", [key for key in training if arrays[key].ndim > 1 and key != target])
+    X, y = arrays[key], arrays[target]
     require_same_rows(X, y)
     notes = [f"{len(X)} rows of shape {X.shape[1:]} in {key}; the target is {target}."]
-    if X.ndim == 3:
-        X = X[:, None]
-    elif X.ndim == 4 and X.shape[3] in (1, 3) and X.shape[1] not in (1, 3):
-        X = X.transpose(0, 3, 1, 2)
+    if X.ndim == 4 and _as_images(X) is not X:
         notes.append("Took the last axis for the images' channels.")
-    return _with_declared_classes(Source(X, y, tuple(notes)), target, options)
+    test = None
+    test_key, test_target = key.replace("train", "test"), target.replace("train", "test")
+    if test_key != key and test_target != target and {test_key, test_target} <= arrays.keys():
+        test = _as_images(arrays[test_key]), arrays[test_target]
+        require_same_rows(*test)
+        if arrays[test_key].shape[1:] != X.shape[1:]:
+            raise InputError(f"{path} holds {held}. Give the rows of {test_key} the shape of those of {key}.")
+    return _with_declared_classes(Source(_as_images(X), y, tuple(notes), test), target, options)
 
 
-READERS = {"libsvm": _libsvm, "csv": _csv, "parquet": _parquet, "excel": _excel, "arff": _arff, "npz": _npz}
+def _as_images(X: np.ndarray) -> np.ndarray:
+    if X.ndim == 4 and X.shape[3] in (1, 3) and X.shape[1] not in (1, 3):
+        return X.transpose(0, 3, 1, 2)
+    return X[:, None] if X.ndim == 3 else X

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow.compute as pc
 
 from sgdstudy.data import cells, columns
@@ -31,7 +32,7 @@ def nested(column: Column) -> Refusal:
 
 
 def identifier(column: Column) -> Refusal:
-    levels = pc.unique(column.values.drop_null()).sort()
+    levels = column.levels.sort()
     message = (
         f"There are {len(levels)} different values in the {column.filled} cells of {column.label} "
         f"({listed(levels[:4].to_pylist(), 3)}), so it looks like an identifier."
@@ -39,25 +40,26 @@ def identifier(column: Column) -> Refusal:
     return Refusal(message, "drop", (column.key,))
 
 
-def not_numbers(column: Column, style: columns.Style) -> Refusal:
+def not_numbers(column: Column) -> Refusal:
     """For a column that looks numeric, but has cells that are not finite numbers."""
-    parsed = columns.parsed(column, style)
-    is_stray = pc.and_not(column.values.is_valid(), pc.is_finite(parsed).fill_null(False))
-    row = pc.index(is_stray, True).as_py()
+    is_stray = column.values.is_valid().to_numpy() & ~np.isfinite(column.numbers)
+    row = int(is_stray.argmax())
     strays = [str(cell) for cell in pc.unique(column.values.filter(is_stray)).to_pylist()]
     place = f"In {column.label}, {strays[0]!r} (data row {row + 1})"
-    if parsed.null_count == column.values.null_count:
-        message = f"{place} is not allowed: every value must be finite (not NaN or inf). Empty or remove such cells."
-        return Refusal(message, "missing", tuple(strays)) if column.is_text else Refusal(message, "drop", (column.key,))
+    if np.isinf(column.numbers[is_stray]).all():
+        return Refusal(f"{place} is not allowed: every value must be finite.", "missing", tuple(strays))
     message = f"{place} is not a plain number."
     if all(map(cells.is_number, strays)):
+        units = {"".join(cells.UNIT.findall(cell)) for cell in column.levels.to_pylist()}
+        if len(units - {""}) > 1 or units == {"", "%"}:
+            return Refusal(f"{message} The column mixes units: write all of its cells in one.")
         return Refusal(f"{message} Set data.decimal=point (as in 1,234.5) or data.decimal=comma (as in 1.234,5).")
     if re.search(r"\d[\s;|]+-?\d", strays[0]):
         message += " Set data.delimiter if these are several cells."
-    elif row < 5 and parsed[row + 1 :].null_count == column.values[row + 1 :].null_count:
+    elif row < 5 and is_stray.sum() == 1:
         message += " Set data.skip and data.header if it is a title or a name."
-    is_category = not columns.looks_like_identifier(column) and columns.distinct(column) < column.filled
-    if parsed.null_count < len(parsed) and _mark_gaps(strays, is_category):
+    is_category = not columns.looks_like_identifier(column) and len(column.levels) < column.filled
+    if np.isfinite(column.numbers).any() and _mark_gaps(strays, is_category):
         return Refusal(message, "missing", tuple(strays))
     return Refusal(message, "categorical" if is_category else "drop", (column.key,))
 

@@ -1,13 +1,14 @@
-"""A table with named columns, to features and a target."""
+"""A table of any format, to features and a target. The options about columns and values apply here, once."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from sgdstudy.data import cells, columns, refusals, row_labels
+from sgdstudy.data import cells, columns, refusals, row_labels, totals
 from sgdstudy.data.arrays import classes_of, could_be_classes
-from sgdstudy.data.columns import Column, Style
+from sgdstudy.data.columns import Column, Table
 from sgdstudy.data.dataset import Source
 from sgdstudy.data.memory import require_memory
 from sgdstudy.data.options import FileOptions
@@ -18,26 +19,23 @@ from sgdstudy.errors import InputError
 Block = tuple[np.ndarray, int]  # A column's numbers and 0, or each row's category and how many there are.
 
 
-def encode(
-    table: pa.Table, options: FileOptions, classify: bool, notes: list[str], nominal: Collection[int] = ()
-) -> Source:
-    """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category.
-
-    `nominal` has the positions of the columns that the file itself declares as categories.
-    """
-    if not (names := table.column_names):
+def encode(table: Table, options: FileOptions, classify: bool) -> Source:
+    """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category."""
+    names = table.cells.column_names
+    if not names:
         raise InputError(f"{options.path} has no columns. Check data.path.")
     asked = {_position("categorical", key, names) for key in options.categorical}
-    categorical = asked | set(nominal)
-    dropped = {_position("drop", key, names) for key in options.drop} | (row_labels.positions(table) - asked)
+    categorical = asked | set(table.nominal)
+    dropped = {_position("drop", key, names) for key in options.drop} | (row_labels.positions(table.cells) - asked)
     kept = [position for position in range(len(names)) if position not in dropped]
     where = max(kept, default=0) if options.target is None else _position("target", options.target, names)
-    dropped.discard(where)
-    target, *inputs = (
-        columns.typed(table, position, names, options.missing)
-        for position in [where, *(other for other in kept if other != where)]
-    )
-    dropped |= {column.position for column in inputs if not column.filled}
+    chosen = [columns.select(table, i, options.missing) for i in [where, *(other for other in kept if other != where)]]
+    text = [column.values for column in chosen if column.is_text and column.position not in categorical]
+    style = cells.Style(options.decimal, grouped=True) if options.decimal else cells.style_of(text, table.european)
+    codes = cells.numbers(pa.chunked_array([options.missing], pa.string()), cells.Style(), units=False).to_numpy()
+    # A class such as 5% is a label, and no amount.
+    target = columns.parsed(chosen[0], style, codes, units=not classify)
+    inputs = [columns.parsed(column, style, codes, units=True) for column in chosen[1:]]
     inputs = [column for column in inputs if column.filled]
     labelled = target.values.is_valid().to_numpy()
     if not inputs or not labelled.any():
@@ -45,20 +43,18 @@ def encode(
             f"{options.path} has {labelled.sum()} rows with a target in {target.label}, and {len(inputs)} "
             "other columns with values. It needs one of each: check data.target and data.drop."
         )
-    _refuse_totals([target, *inputs])
-    notes = [f"{labelled.sum()} rows × {len(inputs)} features; the target is {target.label}.", *notes]
-    if dropped:
-        notes.append(f"Left out columns: {listed([names[i] or str(i) for i in sorted(dropped)])}.")
+    used = sorted([target, *inputs], key=lambda column: column.position)
+    totals.refuse(used[0].values, [column.numbers for column in used], np.flatnonzero(labelled))
+    notes = [f"{labelled.sum()} rows × {len(inputs)} features; the target is {target.label}.", *table.notes]
+    if unused := sorted(set(range(len(names))) - {column.position for column in used}):
+        notes.append(f"Left out columns: {listed([names[i] or str(i) for i in unused])}.")
     if not labelled.all():
         notes.append(f"Dropped {np.sum(~labelled)} rows with no target.")
-
-    text = [c.values for c in [target, *inputs] if c.is_text and c.position not in categorical]
-    decimal = options.decimal or ("comma" if cells.uses_decimal_commas(text) else "point")
-    if decimal == "comma":
+    if style.decimal == "comma":
         notes.append("Read commas as decimal marks.")
-    style = Style(decimal, grouped=options.decimal is not None)
-    y = _target(target, style, classify, where in categorical)
-    features = [_feature(column, style, column.position in categorical, labelled, notes) for column in inputs]
+
+    y = _target(target, classify, where in categorical)
+    features = [_feature(column, asked, table, labelled, notes) for column in inputs]
     refused = [feature for feature in features if isinstance(feature, Refusal)]
     if isinstance(y, Refusal):
         raise refusals.together([*refused, y], options)
@@ -83,21 +79,14 @@ def _position(option: str, key: str | int, names: Sequence[str]) -> int:
     return found[0]
 
 
-def _refuse_totals(table: list[Column]) -> None:
-    first = min(table, key=lambda column: column.position).values
-    cell = str(first[-1].as_py())
-    if cell.lower().rstrip(":") in ("total", "totals", "grand total", "sum") and first.to_pylist().count(cell) == 1:
-        raise InputError(f"The last row starts with {cell!r}, so it looks like a sum of the others. Remove it.")
-
-
-def _target(column: Column, style: Style, classify: bool, declared: bool) -> np.ndarray | Refusal:
-    if column.is_nested:
+def _target(column: Column, classify: bool, declared: bool) -> np.ndarray | Refusal:
+    if pa.types.is_nested(column.values.type):
         return refusals.of_target(refusals.nested(column), column, classify)
     if not (classify and declared):
-        if (numbers := columns.as_numbers(column, style)) is not None:
-            return numbers
+        if column.is_numeric:
+            return column.numbers
         if not classify or columns.looks_numeric(column, columns.NUMBER_FIRST):
-            return refusals.of_target(refusals.not_numbers(column, style), column, classify)
+            return refusals.of_target(refusals.not_numbers(column), column, classify)
     return column.values.cast(pa.large_string()).to_numpy()
 
 
@@ -110,23 +99,25 @@ def _unfit_classes(column: Column, y: np.ndarray) -> list[Refusal]:
     return []
 
 
-def _feature(column: Column, style: Style, declared: bool, rows: np.ndarray, notes: list[str]) -> Block | Refusal:
-    if column.is_nested:
+def _feature(column: Column, asked: set[int], table: Table, rows: np.ndarray, notes: list[str]) -> Block | Refusal:
+    if pa.types.is_nested(column.values.type):
         return refusals.nested(column)
-    if not declared:
-        if (numbers := columns.as_numbers(column, style)) is not None:
-            _describe_numbers(column, numbers, rows, notes)
-            return numbers[rows], 0
-        if columns.looks_numeric(column):
-            return refusals.not_numbers(column, style)
-        if columns.looks_like_identifier(column):
+    if column.position not in asked:
+        is_nominal = column.position in table.nominal
+        if not is_nominal and column.is_numeric:
+            _describe_numbers(column, rows, notes)
+            return column.numbers[rows], 0
+        if not is_nominal and columns.looks_numeric(column):
+            return refusals.not_numbers(column)
+        if columns.looks_like_identifier(column, math.inf if is_nominal else columns.MOST_CATEGORIES):
             return refusals.identifier(column)
     codes, levels = columns.as_categories(column)
     notes.append(f"Encoded {column.label} as {len(levels)} columns of 0 and 1: {listed(levels)}.")
     return codes[rows], len(levels)
 
 
-def _describe_numbers(column: Column, numbers: np.ndarray, rows: np.ndarray, notes: list[str]) -> None:
+def _describe_numbers(column: Column, rows: np.ndarray, notes: list[str]) -> None:
+    numbers = column.numbers
     if gaps := np.isnan(numbers[rows]).sum():
         notes.append(f"Filled {gaps} empty cells of {column.label} with the training rows' median.")
     if len(numbers) > columns.FEW_CATEGORIES and numbers[0] in (0, 1) and np.all(np.diff(numbers) == 1):

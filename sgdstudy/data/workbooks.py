@@ -1,63 +1,53 @@
-"""One sheet of a workbook, to a table of text cells."""
+"""One sheet of a workbook, to a table."""
 
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
 
-from sgdstudy.data import headers
-from sgdstudy.data.memory import require_memory
+from sgdstudy.data import headers, memory
+from sgdstudy.data.columns import Table
 from sgdstudy.data.options import FileOptions
-from sgdstudy.data.wording import FEWER_ROWS, as_value, listed, override
-from sgdstudy.errors import InputError, first_line
+from sgdstudy.data.wording import as_value, listed, override
+from sgdstudy.errors import InputError
 
-CELL_BYTES = 100  # A cell is held by the library, as a Python object and as text.
+SCRIPT = Path(__file__).with_name("sheet_cells.py")
+LEAST_BUDGET = 400_000_000  # Bytes.
+GROWTH = 200  # Bytes in memory for each byte of the file. A sheet of numbers takes about 20.
 
 
-def read(path: Path, options: FileOptions) -> tuple[pa.Table, list[str]]:
-    try:
-        with path.open("rb") as stream:
-            sheet = _chosen_sheet(CalamineWorkbook.from_filelike(stream), options)
-    except CalamineError as error:
-        raise InputError(
-            f"{options.path} could not be read as a workbook ({first_line(error)}). "
-            "Save it again as .xlsx with no password, or set data.format=csv if it is text."
-        ) from None
-    size = CELL_BYTES * (sheet.total_height + 1) * (sheet.total_width + 1)
-    require_memory(f"The cells of {options.path}", size, FEWER_ROWS)
-    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)[options.skip :]
+def read(path: Path, options: FileOptions) -> Table:
+    budget = int(min(LEAST_BUDGET + GROWTH * path.stat().st_size, memory.total_memory() / 4))
+    wanted = "" if options.sheet is None else str(options.sheet)
     mark = "," if options.decimal == "comma" else "."
-    columns = [pa.array([_text(cell, mark) for cell in column]) for column in zip(*rows, strict=True)]
-    grid, titles = headers.without_titles(pa.table(columns, [""] * len(columns)), options)
-    if not grid.num_rows:
-        raise InputError(f"Sheet {sheet.name!r} of {options.path} has no rows to read. Check data.sheet and data.skip.")
-    table, notes = headers.named(grid, titles, options)
-    return table, [f"Read the sheet {sheet.name!r}.", *notes]
-
-
-def _chosen_sheet(book: CalamineWorkbook, options: FileOptions) -> CalamineSheet:
-    names = book.sheet_names
-    if options.sheet is not None:
-        if str(options.sheet) not in names:
-            raise InputError(f"data.sheet={options.sheet} is not in {options.path}. Choose from: {listed(names, 30)}.")
-        return book.get_sheet_by_name(str(options.sheet), load_merged_cells=False)
-    sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
-    filled = [sheet for sheet in sheets if sheet.height]
-    if not filled:
-        raise InputError(f"{options.path} has no rows to read. Check data.path.")
-    if len(filled) > 1:
-        sizes = [f"{sheet.name!r} with {sheet.height} rows" for sheet in filled]
-        largest = max(filled, key=lambda sheet: sheet.height)
+    request = json.dumps({"path": str(path), "wanted": wanted, "decimal_mark": mark, "budget": budget})
+    environment = os.environ | {"RUST_BACKTRACE": "0"}  # Printing one with no memory left never ends.
+    done = subprocess.run([sys.executable, "-P", SCRIPT, request], capture_output=True, text=True, env=environment)
+    if done.returncode < 0 or "MemoryError" in done.stderr or "Cell limit" in done.stderr:
         raise InputError(
-            f"{options.path} has {len(filled)} sheets ({listed(sizes, 30)}), and only one can be read. "
-            f"Name it, as in {override('sheet', as_value(largest.name))}"
+            f"{path} needs over {budget / 1e9:,.1f} GB, and a workbook may take {LEAST_BUDGET / 1e9} GB plus {GROWTH} "
+            "times its size, up to a quarter of memory. Delete any cell far from the table and any long text that "
+            "many rows repeat, name the table's sheet with data.sheet, or save it as CSV."
         )
-    return filled[0]
-
-
-def _text(cell: Any, decimal_mark: str) -> str:
-    """The cell as a CSV file would hold it, with every digit of a number."""
-    if isinstance(cell, float):
-        return repr(cell).removesuffix(".0").replace(".", decimal_mark)
-    return cell.value if isinstance(cell, CellError) else str(cell)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise InputError(
+            f"{path} could not be read as a workbook ({cause}). "
+            "Save it again as .xlsx with no password, or set data.format=csv if it is text."
+        )
+    book = json.loads(done.stdout)
+    names, heights = listed([repr(name) for name in book["names"]], 30), book["heights"]
+    if wanted and wanted not in book["names"]:
+        raise InputError(f"data.sheet={wanted} is not in {path}. Choose from: {names}.")
+    if len(heights) > 1:
+        raise InputError(
+            f"{path} has cells on several of its sheets ({names}), and only one can be read. "
+            f"Name it, as in {override('sheet', as_value(max(heights, key=heights.get)))}"
+        )
+    columns = [pa.array(column[options.skip :], pa.string()) for column in book["columns"]]
+    table = headers.named(pa.table(columns, [""] * len(columns)), options)
+    return replace(table, notes=[f"Read the sheet {next(iter(heights))!r}.", *table.notes])
