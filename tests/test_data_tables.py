@@ -122,6 +122,20 @@ def test_a_name_may_hold_a_line_break(read, header, mark, title):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "5,a|b,1\n6,c|d,2\n",
+        "5 a;b 1\n6 c;d 2\n",
+        "5;a, b;1\n6;c, d;2\n",
+        "Three word title\n5\ta\t1\n6\tb\t2\n",
+        "Three word title\n5, a, 1\n6, b, 2\n",
+    ],
+)
+def test_a_mark_inside_every_row_is_no_delimiter(read, content):
+    assert read(content).X.tolist() == [[5, 1, 0], [6, 0, 1]]
+
+
+@pytest.mark.parametrize(
     "header", ["2019,2020,2021", "2021,2018,2010", "1,2,3", "400,410,420", "0.1,0.2,0.3", "shop,2019,2020"]
 )
 def test_numbers_that_may_be_names_are_never_trained_on_unasked(read, header):
@@ -204,6 +218,11 @@ def test_a_last_row_that_is_no_sum_is_kept(read, last):
     assert len(read(SALES + last).y) == 5
 
 
+def test_sums_of_mixed_signs_are_known_too(read):
+    with pytest.raises(InputError, match="Data row 4 is the sum of the others"):
+        read("a,y\n5.5,-20\n-4.25,31\n1.5,4\n2.75,15\n")
+
+
 def test_a_footnote_is_no_category(read):
     assert read(SALES + "Source: a survey,,,\n").X.tolist() == read(SALES).X.tolist()
 
@@ -233,6 +252,10 @@ def test_amounts_are_numbers(read, cells, values):
 def test_amounts_that_can_be_read_in_two_ways_are_refused(read, cells, message):
     with pytest.raises(InputError, match=message):
         read("a,y\n" + "".join(f"{cell},1\n" for cell in cells))
+
+
+def test_percentages_above_plain_numbers_are_names(read):
+    assert read("5%,50%,95%\n1,4,9\n2,3,7\n").y.tolist() == [9, 7]
 
 
 def test_percentages_as_classes_are_labels(read):
@@ -291,8 +314,14 @@ def long_shared_string(length=10_000_000, rows=5000):
 
 @pytest.mark.parametrize(
     "content",
-    [far_cells, lambda: far_cells(column=16_000), lambda: far_cells(column=8), long_shared_string],
-    ids=["far", "farthest", "far down", "long string"],
+    [
+        far_cells,
+        lambda: far_cells(column=16_000),
+        lambda: far_cells(column=8),
+        long_shared_string,
+        lambda: long_shared_string(20_000),
+    ],
+    ids=["far", "farthest", "far down", "long string", "long text"],
 )
 def test_a_small_workbook_that_needs_much_memory_is_refused(read, content):
     with pytest.raises(InputError, match=r"needs over 0\.4 GB.*far from the table"):

@@ -17,7 +17,7 @@ GROUPED = "^[-+−]?[1-9]\\d?\\d?([{group} '’\u202f]\\d\\d\\d)+([{mark}]\\d*)?
 SURELY_GROUPED = "^[-+−]?[1-9]\\d?\\d?([{group} '’\u202f]\\d\\d\\d)+([{mark}]\\d+|[{group}]\\d\\d\\d)$"
 MARKS = {"point": {"mark": ".", "group": ","}, "comma": {"mark": ",", "group": "."}}
 ANY_NUMBER = re.compile("|".join(form.format(**marks) for form in (NUMBER, GROUPED) for marks in MARKS.values()))
-UNIT = re.compile("[%$£¥₹€]")
+UNIT = re.compile(r"[$£¥₹€](?= *[-−(.\d])|(?<=[\d \u202f])[%$£¥₹€]")  # Beside a number.
 SAMPLE = 1000  # Cells that show what a column holds.
 
 
@@ -44,21 +44,20 @@ def style_of(columns: list[pa.ChunkedArray], european: bool) -> Style:
     units = [_unit(column) for column in columns]
     columns = [_without_unit(column, unit) for column, unit in zip(columns, units, strict=True)]
     commas = [column.filter(pc.match_substring(column, ",")) for column in columns]
-    points = [column.filter(pc.match_substring(column, ".")) for column in columns]
-    pointed = _example(points, NUMBER, "point")
-    has_fractions = _example(points, NUMBER, "point", unless_grouped="comma")
-    if _example(commas, SURELY_GROUPED, "point"):
+    pointed = _example(columns, ".", NUMBER, "point")
+    has_fractions = _example(columns, ".", NUMBER, "point", unless_grouped="comma")
+    if _example(commas, ",", SURELY_GROUPED, "point"):
         return Style("point", grouped=True)
-    if not has_fractions and _example(commas, SURELY_GROUPED, "comma"):
+    if not has_fractions and _example(commas, ",", SURELY_GROUPED, "comma"):
         return Style("comma", grouped=True)
     if pointed and not has_fractions and (european or "€" in units):
         raise InputError(
             f"{pointed} could be a fraction or {pointed.replace('.', '')}, since tables with semicolons or euros "
             "often mark thousands with points. Set data.decimal=point or data.decimal=comma."
         )
-    if _example(commas, NUMBER, "comma", unless_grouped="point"):
+    if _example(commas, ",", NUMBER, "comma", unless_grouped="point"):
         return Style("point" if pointed else "comma")
-    return Style(grouped="$" in units or "£" in units)
+    return Style(grouped=not european and ("$" in units or "£" in units))
 
 
 def numbers(column: pa.ChunkedArray, style: Style, units: bool = True) -> pa.ChunkedArray:
@@ -79,7 +78,7 @@ def numbers(column: pa.ChunkedArray, style: Style, units: bool = True) -> pa.Chu
 
 
 def _unit(column: pa.ChunkedArray) -> str:
-    found = UNIT.search("".join(column.drop_null()[:SAMPLE].to_pylist()))
+    found = UNIT.search("\n".join(column.drop_null()[:SAMPLE].to_pylist()))
     return found[0] if found else ""
 
 
@@ -93,15 +92,16 @@ def _without_unit(column: pa.ChunkedArray, unit: str) -> pa.ChunkedArray:
     return pc.replace_substring_regex(column, r"^\((.*)\)$", r"-\1")  # Accountants write −5 as (5).
 
 
-def _example(columns: list[pa.ChunkedArray], form: str, decimal: str, unless_grouped: str = "") -> str | None:
-    """The first cell of this form, other than one that has marked thousands by the convention `unless_grouped`."""
+def _example(columns: list[pa.ChunkedArray], mark: str, form: str, decimal: str, unless_grouped: str = "") -> str:
+    """The first cell of this form that holds `mark`, other than one that is GROUPED in the style `unless_grouped`."""
     for column in columns:
+        column = column.filter(pc.match_substring(column, mark))
         found = column.filter(_match(column, form, decimal))
         if unless_grouped:
             found = found.filter(pc.invert(_match(found, GROUPED, unless_grouped)))
         if len(found):
             return found[0].as_py()
-    return None
+    return ""
 
 
 def _match(column: pa.ChunkedArray, form: str, decimal: str) -> pa.ChunkedArray:

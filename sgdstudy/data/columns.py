@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,10 @@ class Table:
     notes: Collection[str] = ()
     nominal: Collection[int] = ()  # The positions of the columns that the file declares as categories.
     european: bool = False  # Semicolons divide its cells.
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.cells.column_names
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Column:
 
 def select(table: Table, position: int, missing: tuple[str, ...]) -> Column:
     """One column, with any of Arrow's types of single values as numbers or text. `parsed` gives it its numbers."""
-    names, values = table.cells.column_names, table.cells.column(position)
+    names, values = table.names, table.cells.column(position)
     if (position in table.nominal or pa.types.is_dictionary(values.type)) and {*FileOptions.missing} <= {*missing}:
         missing = tuple({*missing} - {*FileOptions.missing})  # A declared NA is a value, unless the user lists it.
     kept_types = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_nested)

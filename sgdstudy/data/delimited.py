@@ -99,15 +99,18 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
-def _fit(records: list[str], mark: str) -> tuple[int, int]:
-    """The best delimiter gives the most rows of one width, and then the fewest cells that are no numbers."""
+def _fit(records: list[str], mark: str) -> tuple[bool, bool, int, int]:
+    """The best delimiter splits most rows evenly and sets numbers apart. Among such, it splits the most of each."""
     rows = [_cells(record, mark) for record in records]
     width = _usual_width(rows)
-    even = [row for row in rows if len(row) == width > 1]
-    words = [cell for row in even[-2:] for cell in row if cell and not cells.is_number(cell)]
-    if mark == " " and re.search("[;|,]", "".join(words)):  # Spaces inside or beside cells are common.
-        return min(len(even), 1), -len(words)
-    return len(even), -len(words)
+    even = [number for number, row in enumerate(rows) if len(row) == width > 1]
+    if not even:
+        return False, False, 0, 0
+    numbers = sum(map(cells.is_number, rows[even[-1]]))
+    # Spaces also stand inside cells and beside other delimiters, so they must set more apart.
+    beside, inside = (re.search(marks, records[even[-1]]) for marks in (r"\t|[;|,] ", "[;|,]"))
+    needed = 0 if mark != " " else width if beside else width / 2 if inside else 0
+    return len(even) > len(rows) / 2, numbers > needed, len(even), numbers
 
 
 def _is_data(record: str) -> bool:

@@ -60,7 +60,8 @@ def _has_header(grid: pa.Table, options: FileOptions) -> bool:
     like_names, like_data = _has_numbers_for_names(grid), False
     for cell, column in zip(first, grid[1 : cells.SAMPLE].columns, strict=True):
         below = pc.unique(column.drop_null()).to_pylist()
-        if cells.is_number(cell) or cell in below:
+        is_percentile = cells.UNIT.search(cell) and not any(map(cells.UNIT.search, below))  # 95% above plain numbers.
+        if (cells.is_number(cell) and not is_percentile) or cell in below:
             like_data = True
         elif cell and cell not in options.missing and any(map(cells.is_number, below)):
             like_names = True
@@ -75,7 +76,9 @@ def _has_header(grid: pa.Table, options: FileOptions) -> bool:
 def _has_numbers_for_names(grid: pa.Table) -> bool:
     """Whether the first row's numbers are pandas' 0, 1, 2, or have a pattern that most rows below lack."""
     head = pa.concat_arrays([column[: COMPARED_ROWS + 1].combine_chunks() for column in grid.columns])
-    rows = cells.numbers(pa.chunked_array([head]), cells.Style()).to_numpy().reshape(grid.num_columns, -1).T
+    rows = (
+        cells.numbers(pa.chunked_array([head]), cells.Style(), units=False).to_numpy().reshape(grid.num_columns, -1).T
+    )
     rows = rows[:, np.isfinite(rows[0])]
     if len(rows) < 2 or not rows.size:
         return False

@@ -6,14 +6,13 @@ its own, which imports nothing from this package and starts at once.
 
 import json
 import sys
-import zipfile
 from collections.abc import Iterator
 from typing import Any
-from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineWorkbook, CellError, MergedCellsNotSupported
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, MergedCellsNotSupported
 
 CELL_BYTES = 100  # A cell is held by the library, as a Python object and as text.
+CHARACTER_BYTES = 8  # Text is copied several times on its way to the table.
 ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 Range = tuple[tuple[int, int], tuple[int, int]]  # The row and column of its first cell, and of its last.
@@ -23,7 +22,7 @@ def read(path: str, wanted: str, decimal_mark: str, budget: int) -> dict[str, An
     """The sheets' names, the heights of those that were opened, and the columns if there is one sheet to read."""
     with open(path, "rb") as stream:
         book = CalamineWorkbook.from_filelike(stream)
-    sheets = {}
+    sheets: dict[str, tuple[CalamineSheet, list[Range]]] = {}
     for name in book.sheet_names:
         if wanted in ("", name) and len(sheets) < 2:
             try:
@@ -36,18 +35,23 @@ def read(path: str, wanted: str, decimal_mark: str, budget: int) -> dict[str, An
                 raise MemoryError
             if sheet.height:
                 sheets[name] = sheet, ranges
-    rows = []
+    rows: list[list[Any]] = []
     if len(sheets) == 1:
         [(sheet, ranges)] = sheets.values()
         rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
         _spread(rows, ranges)
     columns = [[_text(cell, decimal_mark) for cell in column] for column in zip(*rows, strict=True)]
+    if CHARACTER_BYTES * sum(len("".join(column)) for column in columns) > budget:
+        raise MemoryError
     heights = {name: sheet.height for name, (sheet, _) in sheets.items()}
     return {"names": book.sheet_names, "heights": heights, "columns": columns}
 
 
 def _ods_ranges(path: str, name: str) -> Iterator[Range]:
     """The library reads merged ranges from every other format."""
+    import zipfile
+    from xml.etree import ElementTree
+
     sheet, row = None, 0
     with zipfile.ZipFile(path) as archive, archive.open("content.xml") as content:
         for event, element in ElementTree.iterparse(content, ("start", "end")):

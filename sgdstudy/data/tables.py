@@ -21,7 +21,7 @@ Block = tuple[np.ndarray, int]  # A column's numbers and 0, or each row's catego
 
 def encode(table: Table, options: FileOptions, classify: bool) -> Source:
     """Rows with no target are dropped. Empty numbers become NaN; an empty category is a category."""
-    names = table.cells.column_names
+    names = table.names
     if not names:
         raise InputError(f"{options.path} has no columns. Check data.path.")
     asked = {_position("categorical", key, names) for key in options.categorical}

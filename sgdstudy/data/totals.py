@@ -32,6 +32,7 @@ def _adds_up(columns: list[tuple[np.ndarray, float]]) -> bool:
         total = above.sum()
         is_sum = abs(cell - total) <= ROUNDING * abs(total)
         if is_sum and np.count_nonzero(above) >= FEWEST_TERMS and cell not in above:
-            telling |= abs(cell) > np.abs(above).max() or np.isclose(cell, total, rtol=1e-9, atol=0)
+            is_exact = np.isclose(cell, total, rtol=1e-9, atol=0) and cell not in range(-9, 10)  # One digit is chance.
+            telling |= is_exact or abs(cell) > np.abs(above).max()
         agreeing += is_sum or abs(cell * len(above) - total) <= ROUNDING * abs(total)
     return telling and 2 * agreeing > len(columns)
