@@ -289,6 +289,11 @@ def test_an_npz_with_a_test_split_holds_it_out(read, label_shape):
     assert data.heldout[0].tolist() == X[3:, None].tolist()
 
 
+def test_an_index_of_training_rows_is_no_split(read):
+    np.savez(stream := io.BytesIO(), inputs=[[5], [6], [8]], y=[0, 1, 1], train_rows=[0, 1])
+    assert read(stream.getvalue(), "npz").X.tolist() == [[5], [6], [8]]
+
+
 @pytest.mark.parametrize("content", ["1,3 1:0.5 4:1\n2,3 2:1\n", "1 1:0.5\n1,3 2:1\n"])
 def test_multi_label_libsvm_is_named(read, content):
     with pytest.raises(InputError, match=r"multi-label.*labels 1,3"):

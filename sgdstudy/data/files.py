@@ -154,7 +154,8 @@ def _npz(path: Path, options: FileOptions) -> Source:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {key: np.asarray(archive[key]) for key in archive}
     held = listed([f"{key} {array.shape}" for key, array in arrays.items()])
-    training = [key for key in arrays if "train" in key] or list(arrays)
+    is_split = any("train" in key and array.ndim > 1 for key, array in arrays.items())
+    training = [key for key in arrays if "train" in key or not is_split]
 
     def pick(name: str, fits: list[str]) -> str:
         keys = [key for key in arrays if key.lower() == name.lower()] or fits
