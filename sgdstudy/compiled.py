@@ -4,11 +4,13 @@ import inspect
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
@@ -54,13 +56,21 @@ def digest(function: Callable[..., Any]) -> str:
     return f"{zlib.crc32(b''.join([cpu, *shared, *ingredients(function, set())])):08x}"
 
 
+class OptionalCache(FunctionCache):
+    """A full disk or quota costs only the time to compile again."""
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """An entry point: it releases the GIL, and is cached on disk wherever a folder is writable."""
     function.__qualname__ += f"_{digest(function)}"
-    try:
-        return numba.njit(function, cache=True, **OPTIONS)
-    except RuntimeError:
-        return numba.njit(function, **OPTIONS)
+    kernel: Any = numba.njit(function, **OPTIONS)
+    with suppress(RuntimeError):  # Numba found no such folder.
+        kernel._cache = OptionalCache(function)
+    return kernel
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sysconfig
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 
@@ -55,3 +57,16 @@ def avoid_broken_triton() -> None:
     native = getattr(torch.backends, "python_native", None)
     if native and "triton" in native.available_dsls and triton_fault():
         native.triton.enabled = False
+
+
+@contextmanager
+def forked_torch_streams(device: torch.device) -> Iterator[None]:
+    """Put back the CPU's stream, and the device's if it was drawn from. To set a card's reseeds cuDNN's RNN dropout."""
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    before = module and module.get_rng_state(device)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        if module and not module.get_rng_state(device).equal(before):
+            module.set_rng_state(before, device)

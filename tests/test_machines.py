@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from pretend_card import CUDA, PretendCard
 from references import assert_same_tables, make_data, make_problem
 from test_cli_helpers import SCRIPT, SMALL
 from torch import nn
@@ -27,7 +28,6 @@ from sgdstudy.steppers.torch_stepper import TorchStepper
 from sgdstudy.training import devices, sizing
 from sgdstudy.training.study import Study
 
-CUDA = torch.device("cuda", 0)
 OLD_DRIVER = """
 int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 int nvmlInit(void) { return 0; }
@@ -134,7 +134,7 @@ def test_a_loss_follows_the_dtype_and_device(form):
     for loop in ("blocks", "plain"):
         run = sgdstudy.train(problem, steps=2, seeds=1, dtype="float64", loop=loop)
         assert run.steps["loss"][0] == pytest.approx(expected.item(), rel=1e-12)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with PretendCard():
         outputs, labels = torch.zeros(4, 3, device=CUDA), torch.zeros(4, dtype=torch.int64, device=CUDA)
         assert problem.summed_loss(outputs, labels).device == CUDA
 

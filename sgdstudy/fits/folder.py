@@ -13,7 +13,6 @@ from sgdstudy.runs import folder as files
 from sgdstudy.runs.record import Record
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import INTERRUPTED, OWN_LOOP
-from sgdstudy.runs.tensorboard import TensorBoard
 from sgdstudy.runs.views import FIGURES, REPORT
 
 CHARTS = ("loss", "grad_norm_sq", "variance", "noise_scale", "lr", "variance_shares")
@@ -60,8 +59,9 @@ class FitFolder:
             files.save(Run(run.steps, run.seeds, replace(run.info, status=INTERRUPTED)), self.path)
 
     def publish(self, run: Run) -> None:
-        from sgdstudy.report.layout import write_page  # Only a report needs Matplotlib and Jinja.
+        from sgdstudy.report.layout import write_page  # Only a report needs Matplotlib, Jinja and TensorBoard.
         from sgdstudy.report.own_fit import own_page
+        from sgdstudy.runs.tensorboard import TensorBoard
 
         if not len(run.steps):
             return

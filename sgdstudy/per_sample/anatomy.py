@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from sgdstudy.per_sample.graph import Graph, Node, filled, is_custom, is_opaque, name_of, shape_of
+from sgdstudy.per_sample.graph import Graph, Node, is_custom, is_opaque, name_of, shape_of
 
 RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "Clone", "ToCopy", "Alias"}
 REARRANGEMENTS = RESHAPES | {"Permute", "Transpose", "T", "Slice"}
@@ -104,7 +104,9 @@ class Anatomy:
     def sample_weight(self, b: int) -> tuple[Tensor, bool]:
         """The factor of a sample's term in the loss, and whether a mean gave it its 1/b."""
         root, reduction = (self.graph.root, 0), self.reductions[0]
-        factor = next(grad for node, grad in self.graph.replay({root: filled(root, 1.0)}) if node is reduction)
+        factor = next(
+            grad for node, grad in self.graph.replay({root: self.graph.filled(root, 1.0)}) if node is reduction
+        )
         averaged = self.mean_count(reduction) is not None
         return factor.sum() / (b if averaged else 1), averaged
 

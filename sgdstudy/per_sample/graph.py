@@ -20,8 +20,9 @@ Edge = tuple[Node, int]  # A node, and the number of one of its results.
 class Graph:
     """`inputs[node]` are the edges that a node sends gradients along, and `users[node]` say who sends it one."""
 
-    def __init__(self, root: Node) -> None:
-        self.root = root
+    def __init__(self, root: Node, device: torch.device) -> None:
+        """`root` made the loss, which is on `device`."""
+        self.root, self.device = root, device
         self.inputs: dict[Node, Sequence[Edge]] = {}
         self.users: dict[Node, list[tuple[Node, int]]] = {root: []}
         self.leaves: list[Node] = []
@@ -54,6 +55,11 @@ class Graph:
     def children(self, node: Node) -> list[Node]:
         return [child for child, _ in self.inputs[node] if child is not None]
 
+    def filled(self, edge: Edge, value: float) -> Tensor:
+        """A gradient for one of the loss's last results."""
+        result = edge[0]._input_metadata[edge[1]]
+        return torch.full(result.shape, value, dtype=result.dtype, device=self.device)
+
     def replay(self, seeds: dict[Edge, Tensor], skipped: Container[Node] = ()) -> Iterator[tuple[Node, Tensor]]:
         """Send `seeds` back, and yield each node that they reach with its first result's gradient.
 
@@ -85,16 +91,11 @@ def shape_of(node: Node, slot: int = 0) -> torch.Size:
     return torch.Size(node._input_metadata[slot].shape)
 
 
-def filled(edge: Edge, value: float) -> Tensor:
-    result = edge[0]._input_metadata[edge[1]]
-    return torch.full(result.shape, value, dtype=result.dtype, device=result.device)
-
-
 def fitted(grad: Tensor, edge: Edge) -> Tensor:
     """As autograd passes a gradient on: summed over what was broadcast, and in the result's type."""
     result = edge[0]._input_metadata[edge[1]]
     summed = grad if list(grad.shape) == list(result.shape) else grad.sum_to_size(result.shape)
-    return summed.to(result.device, result.dtype)
+    return summed.to(result.dtype)
 
 
 def call(node: Node, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     def spread(self, values: Tensor, like: Tensor) -> Tensor:
         """One value for each sample, in a shape that broadcasts over `like`."""
         self.require_fit(like, len(values))
-        along = values[self.owners(like.shape[self.axis], len(values))].to(like)
+        along = like.new_empty(like.shape[self.axis]).copy_(values[self.owners(like.shape[self.axis], len(values))])
         return along.view(-1, *[1] * (like.ndim - self.axis - 1))
 
 

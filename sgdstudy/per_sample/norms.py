@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from sgdstudy.errors import NotExact, first_line
+from sgdstudy.gpu import forked_torch_streams
 from sgdstudy.per_sample.anatomy import Anatomy
 from sgdstudy.per_sample.batches import FIRST_AXIS, possible_sizes, take
 from sgdstudy.per_sample.graph import Graph, name_of, plain_arithmetic
@@ -87,7 +88,7 @@ class SampleNorms:
 
         def before_backward(loss: Tensor) -> None:
             self._close_last()
-            graph = Graph((loss.sum() if loss.ndim else loss).grad_fn)
+            graph = Graph((loss.sum() if loss.ndim else loss).grad_fn, loss.device)
             trained = [p for p in self.module.parameters() if p.requires_grad]
             listener = self.listen(graph, batch_size) if batch_size > 1 else PassLengths(trained)
             with plain_arithmetic():
@@ -152,10 +153,10 @@ def audit(meter: SampleNorms, loss_of: Callable[[Any], Tensor], batch: Any) -> N
     def norms_of(rows: list[int]) -> Tensor:
         buffers = [(buffer, buffer.clone()) for buffer in meter.module.buffers()]
         try:
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            with forked_torch_streams(device):
                 with torch.enable_grad():
                     loss = loss_of(take(batch, rows))
-                shares = meter.listen(Graph(loss.grad_fn), len(rows))
+                shares = meter.listen(Graph(loss.grad_fn, loss.device), len(rows))
                 torch.autograd.grad(loss, parameters, allow_unused=True)
             return shares.each()
         finally:

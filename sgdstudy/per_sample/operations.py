@@ -154,14 +154,21 @@ def patches(node: Node, a: Tensor, delta: Tensor, kernel: torch.Size) -> Tensor:
 
 
 def looped(node: Node, index: int, delta: Tensor, batch: Batch) -> Term:
-    """Any other operation: send back each sample's part of δ alone."""
-    alone = (delta * batch.layout.spread(one, delta) for one in torch.eye(batch.size))
-    return torch.stack([through_node(node, index, part) for part in alone])
+    return looped_over_results(node, index, {0: delta}, batch)
 
 
-def through_node(node: Node, index: int, grad: Tensor, slot: int = 0) -> Tensor:
-    grads: list[Tensor | None] = [None] * len(node._input_metadata)
-    grads[slot] = fitted(grad, (node, slot))
+def looped_over_results(node: Node, index: int, deltas: dict[int, Tensor], batch: Batch) -> Term:
+    """Any other operation: send back each sample's part of each result's δ alone."""
+    found = []
+    for one in torch.eye(batch.size):
+        alone = {slot: delta * batch.layout.spread(one, delta) for slot, delta in deltas.items()}
+        found.append(through_node(node, index, alone))
+    return torch.stack(found)
+
+
+def through_node(node: Node, index: int, given: dict[int, Tensor]) -> Tensor:
+    slots = range(len(node._input_metadata))
+    grads = [fitted(given[slot], (node, slot)) if slot in given else None for slot in slots]
     return widen(fitted(call(node, *grads)[index].to_dense(), node.next_functions[index]))  # type: ignore[union-attr]
 
 
@@ -187,6 +194,15 @@ def rule_for(node: Node, index: int) -> Rule:
     return rule if index in weights else looped
 
 
+def sample_gradients(node: Node, index: int, deltas: dict[int, Tensor], batch: Batch) -> Term:
+    """Of input number `index`, from the gradients of the node's results."""
+    if any(delta.is_complex() for delta in deltas.values()):
+        raise NotExact("some weights are complex")
+    if deltas.keys() == {0}:
+        return rule_for(node, index)(node, index, deltas[0], batch)
+    return looped_over_results(node, index, deltas, batch)
+
+
 def why_unreadable(node: Node, index: int, b: int, name: str) -> str | None:
     if rule_for(node, index) is not looped:
         return None
@@ -208,4 +224,4 @@ def pulled_back(term: Term, node: Node, index: int, slot: int) -> Term:
         return each.reshape(len(each), *shape)
     if name == "Embedding":
         return looked_up(node, node._saved_indices.expand(each.shape[:-1]), each)
-    return torch.stack([through_node(node, index, one, slot) for one in each])
+    return torch.stack([through_node(node, index, {slot: one}) for one in each])

@@ -12,7 +12,7 @@ from sgdstudy.errors import NotExact, first_line
 from sgdstudy.per_sample import gradients
 from sgdstudy.per_sample.gradients import FULL, Term
 from sgdstudy.per_sample.graph import Node, allow_reading, name_of, plain_arithmetic
-from sgdstudy.per_sample.operations import Batch, pulled_back, rule_for
+from sgdstudy.per_sample.operations import Batch, pulled_back, sample_gradients
 from sgdstudy.per_sample.survey import Use
 
 ADDMM, TRANSPOSE = (getattr(torch._C._functions, name) for name in ("AddmmBackward0", "TBackward0"))  # type: ignore[attr-defined]
@@ -44,9 +44,10 @@ class Shares:
         try:
             if not self._read_linear_on_vectors(node, uses, grads[0]):
                 allow_reading(node)
+                deltas = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
                 with plain_arithmetic():
                     for use in uses:
-                        self._read_use(node, grads[0], *use)
+                        self._read_use(node, deltas, *use)
         except (NotExact, RuntimeError) as error:
             self.fault = str(error) if isinstance(error, NotExact) else f"{name_of(node)} failed: {first_line(error)}"
 
@@ -72,13 +73,11 @@ class Shares:
         return True
 
     def _read_use(
-        self, node: Node, delta: Tensor | None, parameter: Tensor, chain: Any, index: int, layout: Any
+        self, node: Node, deltas: dict[int, Tensor], parameter: Tensor, chain: Any, index: int, layout: Any
     ) -> None:
         terms = self._terms.setdefault(id(parameter), [])
-        if delta is not None:
-            if delta.is_complex():
-                raise NotExact("some weights are complex")
-            term = rule_for(node, index)(node, index, delta, Batch(layout, self.size))
+        if deltas:
+            term = sample_gradients(node, index, deltas, Batch(layout, self.size))
             for below, own_index in chain:
                 allow_reading(below)
                 term = pulled_back(term, below, own_index, node.next_functions[index][1])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sgdstudy.errors import NotExact
 from sgdstudy.per_sample.anatomy import Anatomy
-from sgdstudy.per_sample.graph import Edge, Graph, Node, filled, is_custom, is_opaque, name_of, shape_of
+from sgdstudy.per_sample.graph import Edge, Graph, Node, is_custom, is_opaque, name_of, shape_of
 from sgdstudy.per_sample.layout import Layout, layouts
 from sgdstudy.per_sample.operations import ROWS_FIRST, why_unreadable
 
@@ -90,7 +90,7 @@ def trace(anatomy: Anatomy) -> list[Marks]:
     traces = []
     for _, edge in list(terms_of(anatomy))[:MOST_REDUCTIONS]:
         for place in PLACES:
-            seeds = {edge: filled(edge, 0.0)}
+            seeds = {edge: anatomy.graph.filled(edge, 0.0)}
             at = [index % length for index, length in zip(place, shape_of(*edge), strict=False)]
             seeds[edge][tuple(at)] = math.nan
             marks = {node: marked(grad) for node, grad in anatomy.graph.replay(seeds, anatomy.weights)}

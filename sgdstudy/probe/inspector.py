@@ -102,7 +102,7 @@ class Inspector:
         size = next(iter(sizes.values()), 0)
         if size <= 1 or not (self._due or self.method.name == SAMPLES):
             return size, [], False
-        graph = Graph(loss.grad_fn)
+        graph = Graph(loss.grad_fn, loss.device)
         if not self._due and self._survey:
             try:
                 uses, penalised = self._survey.uses(graph)
@@ -162,7 +162,7 @@ class Inspector:
                 found.listeners.append(PassLengths(self.trained))
             if method.name == SIGNS and alone and sign_seed is not None and self._survey:
                 try:
-                    anatomy = Anatomy(Graph(torch._C._current_autograd_node()))
+                    anatomy = Anatomy(Graph(torch._C._current_autograd_node(), weight.device))
                     found.signed = signed_lengths(anatomy, self._survey, size, weight, self.names, sign_seed)
                 except (NotExact, RuntimeError):
                     self.expire()

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 from sgdstudy.errors import InputError, NotExact
+from sgdstudy.gpu import forked_torch_streams
 from sgdstudy.per_sample.batches import map_tensors, possible_sizes, take
 
 Batches = Iterator[tuple[Any, int | None, float]]  # Each with its size, and the times that its samples count.
@@ -21,7 +22,7 @@ def held_random_streams(device: torch.device, owners: Iterable[Any] = ()) -> Ite
     """Put back the global streams, and the generators that `owners` have as attributes."""
     attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+        stack.enter_context(forked_torch_streams(device))
         streams: list[Any] = [random, np.random, *attributes]
         for stream in streams:
             if stream is random or type(stream) is random.Random:

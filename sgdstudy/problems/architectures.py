@@ -151,7 +151,7 @@ class CNN(Classifier):
             return super().backward(x, y)
         with torch.enable_grad():
             loss = self.summed_loss(self.working(x), y)
-        shares = self.meter.listen(Graph(loss.grad_fn), len(y), totals=True)
+        shares = self.meter.listen(Graph(loss.grad_fn, loss.device), len(y), totals=True)
         torch.autograd.grad(loss, self.parameters[1])
         return loss.detach(), flatten([shares.totals[p] for p in self.parameters]), shares.each()
 

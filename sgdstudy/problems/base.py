@@ -5,6 +5,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
@@ -13,11 +14,15 @@ from torch import Tensor
 
 from sgdstudy.constants import Constants
 from sgdstudy.data import checked_arrays
-from sgdstudy.data.arrays import checked_features
+from sgdstudy.data.arrays import checked_features, checked_target
 from sgdstudy.errors import InputError, require_number
 from sgdstudy.readings import spread, to_device_of
 
 Rows = Tensor | slice  # A batch for each replica, [replicas, b], or a run of rows that all share.
+
+
+# The copies of problems that are in use, by the original's `id`, the device and the type.
+PLACED: WeakValueDictionary[tuple[int, torch.device, torch.dtype], Any] = WeakValueDictionary()
 
 
 class Moments(NamedTuple):
@@ -45,13 +50,13 @@ def checked_splits(X: Any, y: Any, heldout: Any, classify: bool) -> tuple[Any, n
     X, codes = checked_arrays(X, y, classify=classify)
     if heldout is None:
         return X, codes, None
-    other_X, other_y = checked_features(heldout[0]), np.ravel(heldout[1])
+    other_X, other_y = checked_features(heldout[0]), checked_target(heldout[1], classify=classify)
     if other_X.shape != (len(other_y), *X.shape[1:]):
         raise InputError(
             f"The held-out X has shape {other_X.shape}, with {len(other_y)} targets. "
             f"Give one target a row, and rows of shape {X.shape[1:]} as in X."
         )
-    both = np.concatenate([np.ravel(y), other_y])
+    both = np.concatenate([checked_target(y, classify=classify), other_y])
     _, codes = checked_arrays(np.zeros((len(both), 1)), both, classify=classify)
     return X, codes[: X.shape[0]], (other_X, codes[X.shape[0] :])
 
@@ -79,6 +84,7 @@ class Problem(ABC):
     optimum: Any = None  # θ*, as an array.
     dtype = torch.float64
     device = torch.device("cpu")
+    original: Any = None  # The problem that `to` made this copy of.
 
     sample_cost = 100.0  # Rough nanoseconds of one core for one sample's gradient.
     sample_width = 64  # Rough count of the numbers held for one sample of one replica.
@@ -136,11 +142,14 @@ class Problem(ABC):
         return {"name": type(self).__name__.lower(), "l2": self.l2}
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
-        """A copy that computes on `device`. It shares the data and constants, and is for one thread."""
+        """A copy that computes on `device`, in one thread at a time. While it is in use, it is the only one."""
         _ = self.constants  # Found once, and shared by each copy.
-        placed = copy.copy(self)
-        placed.device, placed.dtype = device, dtype
-        placed.load_tensors()
+        original = self.original or self
+        if (placed := PLACED.get((id(original), device, dtype))) is None:
+            placed = copy.copy(original)
+            placed.original, placed.device, placed.dtype = original, device, dtype
+            placed.load_tensors()
+            PLACED[id(original), device, dtype] = placed
         return placed
 
     @cached_property

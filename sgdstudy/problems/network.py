@@ -21,6 +21,7 @@ from sgdstudy.per_sample.gradients import flatten
 from sgdstudy.per_sample.graph import Graph
 from sgdstudy.problems.base import Constants, Moments, Problem, Rows, checked_splits, take
 from sgdstudy.problems.placed_loss import FollowOutputs
+from sgdstudy.problems.recurrent import unfuse
 
 SMOOTH_LOSSES = ("cross_entropy", "CrossEntropyLoss", "mse_loss", "MSELoss", "BCEWithLogitsLoss")
 SMOOTH = (nn.Sequential, nn.Linear, nn.modules.conv._ConvNd, nn.modules.pooling._AvgPoolNd, nn.Flatten,
@@ -73,6 +74,7 @@ class Network(Problem):
                 "GroupNorm, freeze the statistics with module.eval(), or use sgdstudy.callbacks instead."
             )
         self.module, self.loss = copy.deepcopy(module).cpu().eval(), loss
+        unfuse(self.module)
         self.size = sum(parameter.numel() for parameter in trainable(self.module))
         if not self.size:
             raise InputError("The module has no trainable parameter. Set requires_grad on at least one.")
@@ -188,7 +190,7 @@ class Network(Problem):
         """Σ ℓ_i, its gradient, and each ‖∇ℓ_i‖², at `self.weights`."""
         with torch.enable_grad():
             loss = self.summed_loss(self.working(x), y)
-        shares = self.meter.listen(Graph(loss.grad_fn), len(y)) if len(y) > 1 else None
+        shares = self.meter.listen(Graph(loss.grad_fn, loss.device), len(y)) if len(y) > 1 else None
         gradient = flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
         return loss.detach(), gradient, shares.each() if shares else gradient.square().sum()[None]
 

@@ -24,6 +24,8 @@ COLUMNS = (
 )
 SEED_COLUMNS = (*PER_SEED, *RUNNING_SUMS)
 
+COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3  # Empty columns can then share their memory.
+
 Reduced = dict[tuple[str, str], Series]
 
 
@@ -153,7 +155,8 @@ class Record:
 
     def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         steps: dict[str, Any] = {"step": np.arange(self.rows)}
-        steps |= dict.fromkeys(COLUMNS, pd.Series(np.full(self.rows, np.nan), copy=False))  # Copied when written to.
+        empty = pd.Series(np.full(self.rows, np.nan), copy=False)
+        steps |= {name: empty if COPIES_ON_WRITE or name in self.columns else empty.copy() for name in COLUMNS}
         steps |= {name: values[: self.rows] for name, values in self.columns.items()}
         done, missing = sorted(step for step in self.snapshots if step < self.rows), np.full(self.seeds, np.nan)
         seeds = {"step": np.repeat(done, self.seeds).astype(int), "replica": np.tile(np.arange(self.seeds), len(done))}

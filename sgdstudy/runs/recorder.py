@@ -10,7 +10,6 @@ import torch
 from sgdstudy.metrics import METRICS, PART_PREFIX
 from sgdstudy.readings import Readings
 from sgdstudy.runs.record import Record
-from sgdstudy.runs.tensorboard import TensorBoard
 
 
 def always_recorded(name: str) -> bool:
@@ -50,7 +49,7 @@ class Recorder:
         steps = steps if self.logged is None else steps[self.logged[start : self.record.rows]]
         for logger in loggers:
             columns = {name: values[steps] for name, values in self.record.columns.items()}
-            if isinstance(logger, TensorBoard):
+            if hasattr(logger, "log_table"):  # Ours, which takes whole blocks.
                 logger.log_table(steps, columns)
                 continue
             lists = {shown: columns[name].tolist() for name, shown in self.names.items() if name in columns}

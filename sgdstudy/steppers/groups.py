@@ -21,13 +21,17 @@ from sgdstudy.problems.architectures import Classifier
 from sgdstudy.problems.losses import OWN
 from sgdstudy.readings import Readings, Series, to_device_of
 from sgdstudy.steppers.base import Piece, Stepper
-from sgdstudy.steppers.cpu.linear.stepper import LinearStepper
+from sgdstudy.steppers.cpu.linear.stepper import LinearStepper, padded_width
+from sgdstudy.steppers.cpu.network.layout import Layout
 from sgdstudy.steppers.cpu.network.stepper import NetworkStepper
 from sgdstudy.steppers.cpu.stepper import KernelStepper
+from sgdstudy.steppers.cpu.vector import BYTES, LANES
 from sgdstudy.steppers.cuda.stepper import TritonStepper
 from sgdstudy.steppers.optimizers import SVRG, Optimizer
 from sgdstudy.steppers.torch_stepper import TorchStepper
 
+LEAST_ROOM = 2**14
+PASSES_MEMORY = 2**25  # For the exact passes of all the cores.
 blas_controller = cache(ThreadpoolController)
 
 
@@ -35,6 +39,20 @@ def uses_numba(problem: Problem, optimizer: Optimizer, device: torch.device, dty
     linear = isinstance(problem, Linear) and problem.usual_steps and problem.loss.code != OWN and dtype == torch.float64
     network = isinstance(problem, Classifier) and problem.built_in
     return (linear or network) and optimizer.built_in and device.type == "cpu"
+
+
+def padded_size(problem: Problem, dtype: torch.dtype) -> int:
+    """Of θ in a CPU kernel, which fills up each vector."""
+    if isinstance(problem, Linear):
+        return problem.outputs * padded_width(problem.d)
+    assert isinstance(problem, Classifier)
+    return Layout(problem.module, problem.X.shape[1:], BYTES // dtype.itemsize, 1).size
+
+
+def cores_for(problem: Problem, replicas: int) -> int:
+    """For a kernel. A linear model's exact pass holds whole vectors of iterates, so wide ones share a core."""
+    pass_bytes = 32 * LANES * problem.size if problem.convex else 1
+    return min(torch.get_num_threads(), max(2, replicas // LANES, PASSES_MEMORY // pass_bytes))
 
 
 def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optimizer) -> Stepper:
@@ -103,16 +121,19 @@ class ReplicaGroups:
         dtype: torch.dtype,
         seeds: int,
     ) -> None:
+        placed = problem.to(device, dtype)
+
         def stepper(replicas: range) -> Stepper:
-            return make_stepper(problem.to(device, dtype), plan, replicas, optimizer)
+            return make_stepper(placed, plan, replicas, optimizer)
 
         self.problem = problem
         self.plan, self.optimizer, self.ranges, self.copies = plan, optimizer, ranges, seeds // ranges[-1].stop
-        self.on_cpu, self.lock = device.type == "cpu", Lock()
-        take_turns = len(ranges) > 1 and not self.on_cpu
+        self.lock, take_turns = Lock(), len(ranges) > 1 and device.type != "cpu"
         self.members: list[Any] = [
             Offloaded(partial(stepper, each)) if take_turns else stepper(each) for each in ranges
         ]
+        for member in self.members if len(ranges) > 2 and not take_turns else ():
+            member.room = max(LEAST_ROOM, 2 * member.room // len(ranges))  # Many cores share the room of two.
         self.buffers: dict[tuple[str, ...], Tensor] = {}
         self.map: Callable[..., Iterator[Any]] = map
 
@@ -125,9 +146,9 @@ class ReplicaGroups:
     def working(self) -> Iterator[None]:
         """Share out the cores. Libraries that each kept spinning threads would slow one another."""
         cores = torch.get_num_threads()
-        workers = min(cores, len(self.members)) if self.on_cpu else 1
         kernel = isinstance(self.members[0], KernelStepper)
-        torch.set_num_threads(1 if kernel else cores // workers)
+        workers = min(cores, len(self.members)) if kernel else 1
+        torch.set_num_threads(1 if kernel else cores)
         try:
             limit = blas_controller().limit(limits=1, user_api="blas")
             with limit, ThreadPoolExecutor(workers) as pool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sgdstudy import gpu
-from sgdstudy.errors import InputError, require_choice
+from sgdstudy.errors import InputError, first_line, require_choice
 
 DTYPES = {"float64": torch.float64, "float32": torch.float32}
 CPU = torch.device("cpu")
@@ -54,28 +54,47 @@ def describe(device: torch.device) -> str:
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """On a GPU: no TF32, and no algorithm that varies from run to run. Every flag is put back after."""
+    """No TF32 or other short cut in products, and on a GPU no algorithm that varies. Every flag is put back after."""
     with ExitStack() as undo:
+        hold_exact_products(undo)
         if device.type == "cuda":
-            hold_exact_arithmetic(undo)
+            hold(undo, torch.backends.cudnn, deterministic=True, benchmark=False)
             undo.enter_context(torch.cuda.device(device.index if torch.cuda.is_available() else -1))
         else:
             ask_the_driver(undo)
-        yield
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"The GPU's memory ran out ({first_line(error)}). Lower batch or data.rows, use dtype=float32, "
+                "or use device=cpu."
+            ) from error
 
 
-def hold_exact_arithmetic(undo: ExitStack) -> None:
-    """PyTorch has an old and a new switch for TF32, and refuses to read the old one if the two disagree."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    precisions = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
-    old = [(matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]
-    new = [(owner, "fp32_precision", "ieee") for owner in precisions]
-    wanted = [*old, *new, (cudnn, "deterministic", True), (cudnn, "benchmark", False)]
-    for owner, name, _ in reversed(wanted):  # Setting an old switch resets the new ones, so it is put back first.
+def hold(undo: ExitStack, owner: Any, **values: Any) -> None:
+    for name, value in values.items():
         with suppress(RuntimeError):
             undo.callback(setattr, owner, name, getattr(owner, name))
-    for owner, name, value in wanted:
         setattr(owner, name, value)
+
+
+def hold_exact_products(undo: ExitStack) -> None:
+    """From 2.9 on PyTorch has old and new switches, and refuses to read an old one if they disagree.
+
+    Setting an old switch resets the new ones, so those are read first and put back last.
+    """
+    backends: Any = torch.backends
+    owners = [backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
+    owners += [getattr(backends.cudnn, name, None) for name in ("conv", "rnn")]
+    new: list[Any] = [owner for owner in owners if hasattr(owner, "fp32_precision")]
+    for owner in new:
+        undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+    hold(undo, backends.cudnn, allow_tf32=False)
+    for owner in new:
+        owner.fp32_precision = "ieee"
 
 
 def ask_the_driver(undo: ExitStack) -> None:

@@ -60,6 +60,7 @@ class Fitting:
     def release(self) -> None:
         """Lightning's objects refer to one another, and would hold all this until a garbage collection."""
         self.module.release()
+        vars(self.study).pop("placed", None)
         self.trainer.callbacks, self.module.supervisor = [], None  # type: ignore[attr-defined]
         del self.module.recorder, self.supervisor
 

@@ -10,7 +10,7 @@ from sgdstudy.data.memory import total_memory
 from sgdstudy.errors import InputError
 from sgdstudy.plan import MEASURED, SNAPSHOT, Plan
 from sgdstudy.problems import Network, Problem
-from sgdstudy.steppers.groups import split
+from sgdstudy.steppers.groups import cores_for, padded_size, split
 from sgdstudy.steppers.optimizers import PerReplica
 from sgdstudy.steppers.torch_stepper import replays
 
@@ -114,33 +114,50 @@ def block_ends(cost: np.ndarray, readings: np.ndarray, device: torch.device) -> 
     return [*ends.tolist(), len(cost)]
 
 
-def replica_bytes(problem: Problem, batch: int, kernel: bool) -> float:
+def replica_bytes(study: Any, batch: int) -> float:
     """The working memory of one replica: copies of θ, and a batch with its activations."""
-    row = problem.X.size / problem.n
-    held = 0 if kernel or problem.looped else batch * (row + problem.sample_width + problem.sample_gradient + 8)
-    return 8 * (10 * problem.size + held)
+    problem = study.problem
+    if study.kernel:
+        return 8 * 10 * padded_size(problem, study.dtype)
+    row = problem.X.size / problem.n + problem.sample_width + problem.sample_gradient + 8
+    return 8 * (10 * problem.size + (0 if problem.looped else batch * row))
+
+
+def pass_bytes(problem: Problem, batch: int) -> float:
+    """Of one batch's activations, which replicas that take turns share."""
+    return 16 * batch * (problem.sample_width + problem.sample_gradient + 8)
 
 
 def replica_groups(study: Any, replicas: int) -> list[range]:
     """The replicas of each stepper."""
-    if study.device.type == "cuda":
-        each = replica_bytes(study.problem, int(study.plan.batch.max()), kernel=False)
-        free = torch.cuda.mem_get_info(study.device)[0]
-        return split(replicas, math.ceil(replicas * each / (free / 2)))
-    # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
-    return split(replicas, torch.get_num_threads() if study.kernel else 1)
-
-
-def require_fit(problem: Problem, steps: int, seeds: int, batch: int, kernel: bool, on_host: bool) -> None:
-    tables = 8 * (100 * steps + 80 * seeds * min(steps + 1, MOST_SNAPSHOTS))
-    working = seeds * (replica_bytes(problem, batch, kernel) if on_host else 16 * problem.size)
-    needed, limit = (
-        tables + working + 16 * batch * (problem.sample_width + problem.sample_gradient + 8),
-        0.8 * total_memory(),
-    )
-    if needed > limit or steps > MOST_STEPS:
+    if study.device.type != "cuda":
+        # PyTorch's small operations would only queue for the GIL, so they get one group and its threads.
+        return split(replicas, cores_for(study.problem, replicas) if study.kernel else 1)
+    batch, device = int(study.plan.batch.max()), study.placed.device  # What is free is read after the upload.
+    each = replica_bytes(study, batch)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    least = (each + (pass_bytes(study.problem, batch) / 2 if study.problem.looped else 0)) * study.dtype.itemsize / 8
+    if least > free:
         raise InputError(
-            f"steps={steps:,} with seeds={seeds:,}, batch={batch:,} and {problem.size:,} parameters needs "
-            f"about {needed / 1e9:,.0f} GB. A run may take {limit / 1e9:,.0f} GB of the memory here, "
+            f"One seed with batch={batch:,} and {study.problem.size:,} parameters needs about {least / 1e9:,.2g} GB, "
+            f"and the GPU has {free / 1e9:,.2g} GB free beside the data. Lower batch, or use device=cpu."
+        )
+    return split(replicas, math.ceil(replicas * each / (free / 2)))
+
+
+def host_bytes(study: Any, batch: int) -> float:
+    """A GPU's seeds leave only their weights and tables on the host."""
+    tables = 8 * (100 * study.steps + 80 * study.seeds * min(study.steps + 1, MOST_SNAPSHOTS))
+    if study.device.type != "cpu":
+        return tables + study.seeds * 16 * study.problem.size
+    return tables + study.seeds * replica_bytes(study, batch) + pass_bytes(study.problem, batch)
+
+
+def require_fit(study: Any, batch: int) -> None:
+    needed, limit = host_bytes(study, batch), 0.8 * total_memory()
+    if needed > limit or study.steps > MOST_STEPS:
+        raise InputError(
+            f"steps={study.steps:,} with seeds={study.seeds:,}, batch={batch:,} and {study.problem.size:,} parameters "
+            f"needs about {needed / 1e9:,.0f} GB. A run may take {limit / 1e9:,.0f} GB of the memory here, "
             f"and {MOST_STEPS:,} steps. Lower steps, seeds or batch."
         )

@@ -73,7 +73,7 @@ class Study:
         if loop == "plain" and self.seeds > 1:
             raise InputError(f"seeds={seeds} is not possible with loop=plain, which runs one. Use loop=blocks.")
         self.replicas = 1 if self.full else self.seeds  # Gradient descent is the same for every seed.
-        self.require_fit(self.batch)
+        sizing.require_fit(self, self.batch)
 
         self.notes: list[str] = []
         self.asked = as_schedule(schedule)
@@ -93,6 +93,7 @@ class Study:
 
     def at_step(self, lr: float, **options: Any) -> Self:
         """The same study, with `lr` for "best". The schedule's automatic values follow it, unless they are given."""
+        _ = self.placed  # So that no trial places it again.
         other = copy.copy(self)
         other.asked = replace(self.asked, **options) if options else self.asked
         other.settle(lr)
@@ -119,8 +120,10 @@ class Study:
         dtype, problem = str(self.dtype).removeprefix("torch."), self.problem
         return problem.constants.smallest_gap(dtype, problem.convex, problem.is_quadratic) or 1e-300
 
-    def require_fit(self, batch: int) -> None:
-        sizing.require_fit(self.problem, self.steps, self.seeds, batch, self.kernel, self.device.type == "cpu")
+    @cached_property
+    def placed(self) -> Problem:
+        """The problem on the study's device. It stays there for as long as this study or a copy of it lives."""
+        return self.problem.to(self.device, self.dtype)
 
     def scales(self, automatic: bool) -> Scales:
         """Plain SGD's: η = 1/(2L_b), which keeps E‖θ − θ*‖² bounded on a convex problem."""
@@ -146,7 +149,7 @@ class Study:
                 f"The schedule gives η = {lr[bad[0]]} at step {bad[0]}. A step size must be finite and at least 0."
             )
         batch = self.schedule.batches(steps, self.batch, self.problem.n)
-        self.require_fit(int(batch.max()))
+        sizing.require_fit(self, int(batch.max()))
         return Plan(self.sampler, lr, batch, sizing.rows_to_keep(self.problem, batch, self.replicas, self.every))
 
     @property

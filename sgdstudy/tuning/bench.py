@@ -28,12 +28,13 @@ class Bench:
     metric: str = GAP  # What candidates are ranked by.
     named: bool = True  # Whether the user chose the schedules.
     journal: Journal | None = None
+    placed: Problem | None = None  # Held, so that every study finds the data on the device.
     trials: list[Row] = field(default_factory=list)
 
     def study(self, schedule: Schedule, batch: int | str, steps: int | str) -> Study:
         """At its automatic step, and ready for any other."""
         study = Study(self.problem, schedule.to_be_searched(), batch=batch, steps=steps, search=False, **self.settings)
-        study.journal = self.journal
+        study.journal, self.placed = self.journal, study.placed
         return study
 
     def on_fresh_seeds(self, study: Study) -> Curves:

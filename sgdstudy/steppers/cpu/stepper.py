@@ -1,6 +1,7 @@
 """What the CPU kernels' steppers share. Each kernel has coordinates of its own, with θ padded to whole vectors."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,12 @@ class KernelStepper(Stepper):
         gradients = aligned_zeros((2 * together * start.shape[1],), start.dtype)
         self.headings = aligned_zeros((len(start), BYTES // start.itemsize), start.dtype)
         self.arrays = state, total, gradients, self.keys.numpy(), self.headings
-        self.kept = aligned_zeros((3, min(self.most_kept, len(plan.kept(MEASURED))), *start.shape), start.dtype)
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """Room for a chunk's iterates, directions and totals."""
+        steps = min(self.most_kept, len(self.plan.kept(MEASURED)))
+        return aligned_zeros((3, steps, *self.theta.shape), self.theta.numpy().dtype)
 
     def data_gradient(self) -> Tensor:
         """∇F at θ, without the penalty."""

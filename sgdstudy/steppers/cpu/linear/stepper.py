@@ -19,11 +19,15 @@ from sgdstudy.steppers.cpu.vector import LANES
 from sgdstudy.steppers.optimizers import Adam, Optimizer
 
 
+def padded_width(d: int) -> int:
+    return -(-d // LANES) * LANES
+
+
 class Coordinates:
     """A problem as the kernels take it."""
 
     def __init__(self, problem: Linear, rotates: bool) -> None:
-        self.outputs, self.d, self.width = problem.outputs, problem.d, -(-problem.d // LANES) * LANES
+        self.outputs, self.d, self.width = problem.outputs, problem.d, padded_width(problem.d)
         X, quadratic = problem.X, problem.quadratic
         self.basis = torch.from_numpy(quadratic.basis) if quadratic else None
         self.rotation = self.basis if rotates else None
