@@ -1,3 +1,4 @@
+import errno
 import os
 import shlex
 import shutil
@@ -132,11 +133,16 @@ def test_ddp_alone_makes_one_run_with_the_numbers_of_one_device(tmp_path):
     np.testing.assert_allclose(sgdstudy.load(folder).steps[names], sgdstudy.load("one").steps[names], rtol=1e-9)
 
 
-def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
-    def read_only(self):
-        raise PermissionError
+@pytest.mark.parametrize(
+    ("method", "number"),
+    [("_CacheLocator.ensure_cache_path", errno.EACCES), ("IndexDataCacheFile._open_for_write", errno.EDQUOT)],
+)
+def test_kernels_compile_where_no_cache_can_be_written(method, number, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise OSError(number, "refused")
 
-    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", read_only)
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(f"numba.core.caching.{method}", refuse)
     assert compiled(lambda x: 2 * x)(21) == 42
 
 

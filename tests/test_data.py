@@ -112,6 +112,12 @@ def test_colour_images_put_channels_first(monkeypatch):
     assert_allclose(X[:, 2], (blue - blue.mean()) / blue.std(), atol=1e-6)
 
 
+def test_images_without_torchvision(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    with pytest.raises(InputError, match="data=mnist needs torchvision"):
+        load("mnist", classify=True, network=True)
+
+
 def test_a_failed_download_says_where_the_files_go(tmp_path, monkeypatch):
     def offline(*args, **kwargs):
         raise URLError("no network")

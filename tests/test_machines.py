@@ -1,16 +1,19 @@
 """Machines as people have them: old drivers, no compiler, job limits and other encodings. None needs a GPU."""
 
 import gc
+import io
 import os
 import shutil
 import subprocess
 import sys
 from functools import partial
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
-from pretend_card import CUDA, PretendCard
+from fontTools.ttLib import TTFont
+from pretend_card import CPU, CUDA, PretendCard
 from references import assert_same_tables, make_data, make_problem
 from test_cli_helpers import SCRIPT, SMALL
 from torch import nn
@@ -20,6 +23,7 @@ import sgdstudy
 from sgdstudy import compiled, gpu, readings
 from sgdstudy.data import memory
 from sgdstudy.per_sample.gradients import widest
+from sgdstudy.report import font
 from sgdstudy.steppers import groups
 from sgdstudy.steppers.base import Stepper
 from sgdstudy.steppers.cpu import links
@@ -201,3 +205,44 @@ def test_the_gpu_check_ends_with_a_block_even_with_no_gpu():
     done = subprocess.run([sys.executable, SCRIPT.replace("train.py", "check_gpu.py")], capture_output=True, text=True)
     block = done.stdout.partition("bug report")[2]
     assert done.returncode == 1 and all(word in block for word in ("driver", torch.__version__[:4], "nothing ran"))
+
+
+MANY_CORES = """
+import re, sys, numpy as np, scipy.sparse, sgdstudy, torch
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
+rng, entries = np.random.default_rng(0), 2_000_000
+X = scipy.sparse.csr_array((rng.random(entries), rng.integers(500, size=entries), np.arange(0, entries + 1, 50)))
+problem = sgdstudy.Logistic(X, rng.integers(2, size=X.shape[0]))
+for cores in (2, 64):
+    torch.set_num_threads(cores)
+    sgdstudy.train(problem, steps=2, seeds=64, exact_curve=False, device="cpu")
+    print(peak())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_64_cores_share_one_copy_of_24_mb_of_rows():
+    few, many = map(int, subprocess.check_output([sys.executable, "-c", MANY_CORES]).split())
+    assert many - few < 100
+
+
+def test_the_memory_estimate_counts_the_padding():
+    problem = sgdstudy.Logistic(np.random.default_rng(0).normal(size=(200, 1)), np.arange(200) % 20)
+    study = Study(problem, optimizer="adam", steps=1, seeds=16, device="cpu")
+    (stepper,) = groups.ReplicaGroups(problem, study.plan, study.optimizer, [range(16)], CPU, study.dtype, 16).members
+    held = sum(each.nbytes for each in (*stepper.arrays, stepper.kept))
+    assert held <= 16 * sizing.replica_bytes(study, 64) * 1.5 < 2 * held
+
+
+def test_the_cached_font_is_the_same_for_every_style():
+    def glyphs(style):
+        with matplotlib.rc_context(style):
+            return TTFont(io.BytesIO(font.cut())).getTableData("glyf")
+
+    assert glyphs({"font.weight": "bold", "font.style": "oblique"}) == glyphs({})
+
+
+def test_the_callbacks_load_only_what_they_use():
+    code = "import sys, sgdstudy.callbacks; print({'numba', 'sklearn', 'duckdb', 'hydra'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,6 +1,7 @@
 """The sources that need no file of the user's: scikit-learn's, synthetic data and torchvision's."""
 
 from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,11 @@ def synthetic(options: SyntheticOptions, classify: bool) -> Source:
 
 def images(name: str, root: str) -> Source:
     """Pixels stay bytes here, so that only the rows in use are ever converted."""
+    if not find_spec("torchvision"):
+        raise InputError(
+            f"data={name} needs torchvision, which is not installed. "
+            "Install the torchvision that matches your torch, or the extra `images` of sgdstudy."
+        )
     from torchvision import datasets
 
     class_name, folder, files = IMAGES[name]

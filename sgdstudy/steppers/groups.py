@@ -31,7 +31,8 @@ from sgdstudy.steppers.optimizers import SVRG, Optimizer
 from sgdstudy.steppers.torch_stepper import TorchStepper
 
 LEAST_ROOM = 2**14
-PASSES_MEMORY = 2**25  # For the exact passes of all the cores.
+PASS_WIDTH = 2 * LANES  # The iterates that a pass has room for, at the least.
+PASSES_MEMORY = 2**26  # For the exact passes of all the cores.
 blas_controller = cache(ThreadpoolController)
 
 
@@ -51,8 +52,8 @@ def padded_size(problem: Problem, dtype: torch.dtype) -> int:
 
 def cores_for(problem: Problem, replicas: int) -> int:
     """For a kernel. A linear model's exact pass holds whole vectors of iterates, so wide ones share a core."""
-    pass_bytes = 32 * LANES * problem.size if problem.convex else 1
-    return min(torch.get_num_threads(), max(2, replicas // LANES, PASSES_MEMORY // pass_bytes))
+    pass_bytes = 8 * 4 * PASS_WIDTH * problem.size if problem.convex else 1
+    return min(torch.get_num_threads(), max(2, replicas // PASS_WIDTH, PASSES_MEMORY // pass_bytes))
 
 
 def make_stepper(problem: Problem, plan: Plan, replicas: range, optimizer: Optimizer) -> Stepper:
