@@ -193,6 +193,7 @@ def switches():
     return found | {"cudnn": backends.cudnn.allow_tf32, "deterministic": backends.cudnn.deterministic}
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.mkldnn, "matmul"), reason="this PyTorch has one switch")
 @pytest.mark.parametrize("precision", ["highest", "high", "medium"])
 def test_products_are_exact_during_a_run_and_the_switches_are_put_back(card, precision):
     torch.set_float32_matmul_precision(precision)

@@ -23,6 +23,7 @@ import sgdstudy
 from sgdstudy import InputError, Monitor
 from sgdstudy.callbacks import GradientNorm, GradientVariance, Report, Suboptimality
 from sgdstudy.huggingface import MonitorCallback
+from sgdstudy.per_sample.graph import SHOWS_HOOKS
 from sgdstudy.probe.consecutive import Sketcher
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -271,6 +272,8 @@ def pixels(size, stream):
 def test_transformers_are_exact(make, draw, size):
     torch.manual_seed(0)
     model, stream = make(), torch.Generator().manual_seed(0)
+    if model.is_gradient_checkpointing and not SHOWS_HOOKS:
+        pytest.skip("this PyTorch hides what a checkpointed layer saves")
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(trained, 0.01)
     with Monitor(model, optimizer) as monitor:

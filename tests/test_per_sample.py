@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sgdstudy import Monitor
 from sgdstudy.per_sample import NotExact, SampleNorms, audit, linear_norms
+from sgdstudy.per_sample.graph import SHOWS_HOOKS
 
 B = 6
 
@@ -168,6 +172,8 @@ def run_audit(meter, x):
 @pytest.mark.parametrize("b", [1, B])
 @pytest.mark.parametrize("case", EXACT)
 def test_norms_match_the_loop_before_and_after_an_audit(case, b):
+    if case == "checkpointed" and not SHOWS_HOOKS:
+        pytest.skip("this PyTorch hides what a checkpointed layer saves")
     module, x = build(*EXACT[case], b)
     meter = SampleNorms(module)
     torch.testing.assert_close(*measure(meter, x), rtol=1e-11, atol=0)
@@ -292,3 +298,37 @@ def test_linear_norms(bias):
     delta = (module(x) - torch.linspace(0, 1, 3)).cos()
     norms = linear_norms(x.square().sum(1), delta.square().sum(1), bias)
     torch.testing.assert_close(norms, measure(SampleNorms(module), x)[1])
+
+
+def offloaded(layer, x):
+    with torch.autograd.graph.save_on_cpu():
+        return layer(x)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize(
+    ("wrapper", "shows_hooks"), [(partial(checkpoint, use_reentrant=False), False), (offloaded, True)]
+)
+def test_hidden_saved_tensors_change_no_training(wrapper, shows_hooks, first, monkeypatch):
+    if shows_hooks > SHOWS_HOOKS:
+        pytest.skip("this PyTorch shows no hooks")
+    monkeypatch.setattr("sgdstudy.per_sample.graph.SHOWS_HOOKS", shows_hooks)
+
+    def trained(watched):
+        torch.manual_seed(0)
+        model, calls = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), []
+        model.register_forward_pre_hook(lambda *_: calls.append(1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with Monitor(model, optimizer) if watched else nullcontext() as monitor:
+            for step, x in enumerate(torch.randn(5, 8, 3)):
+                loss = (wrapper(model, x) if step >= first else model(x)).square().mean()
+                if watched:
+                    monitor.watch(loss, x)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return (nn.utils.parameters_to_vector(model.parameters()).tolist(), len(calls)), monitor
+
+    found, monitor = trained(True)
+    assert found == trained(False)[0]
+    assert first or monitor.method.startswith("consecutive")

@@ -15,6 +15,8 @@ from sgdstudy.errors import NotExact
 
 Node = Any  # A `grad_fn`. PyTorch generates a class for each operation.
 Edge = tuple[Node, int]  # A node, and the number of one of its results.
+SHOWS_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # PyTorch 2.8 does not.
+HELD = "a hook holds the tensors that were saved for the backward pass"
 
 
 class Graph:
@@ -119,12 +121,23 @@ def saved_names(kind: type) -> tuple[str, ...]:
 def packed(node: Node) -> list[Any]:
     """What stands for the node's saved tensors where a hook has taken them, as checkpointing does."""
     found = []
-    for name in saved_names(node.__class__):
+    for name in saved_names(node.__class__) if SHOWS_HOOKS else ():
         saved = getattr(node, name)
         for each in saved if type(saved) is tuple else (saved,):
             if each is not None and each.unpack_hook is not None:
                 found.append(each.data)
     return found
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Without `SHOWS_HOOKS`, and before the backward pass. Where hooks are disabled, a recomputation cannot start."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("checkpointed"):
+            for name in saved_names(node.__class__):
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
 
 
 def is_custom(node: Node) -> bool:
@@ -134,7 +147,14 @@ def is_custom(node: Node) -> bool:
 
 def is_opaque(node: Node) -> bool:
     """Whether to run it would run the user's code, as a checkpointed layer does too."""
-    return is_custom(node) or bool(packed(node))
+    return is_custom(node) or (bool(packed(node)) if SHOWS_HOOKS else is_checkpointed(node))
+
+
+def why_hidden(node: Node) -> str | None:
+    """Why the node's saved tensors cannot be read during the backward pass, as well as by it."""
+    if not SHOWS_HOOKS and is_checkpointed(node):
+        return f"PyTorch {torch.__version__} hides what a checkpointed layer saves"
+    return None if all(hasattr(holder, "handles") for holder in packed(node)) else HELD
 
 
 class KeptHandles(dict):
@@ -148,8 +168,8 @@ class KeptHandles(dict):
 def allow_reading(node: Node) -> None:
     """During the backward pass, leave the node its saved tensors after they have been read here."""
     for holder in packed(node):
-        if not isinstance(getattr(holder, "handles", None), dict):
-            raise NotExact("a hook holds the tensors that were saved for the backward pass")
+        if not hasattr(holder, "handles"):
+            raise NotExact(HELD)
         holder.handles = KeptHandles(holder.handles)
 
 

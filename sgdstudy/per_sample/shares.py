@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from sgdstudy.errors import NotExact, first_line
-from sgdstudy.per_sample import gradients
+from sgdstudy.per_sample import gradients, graph
 from sgdstudy.per_sample.gradients import FULL, Term
-from sgdstudy.per_sample.graph import Node, allow_reading, name_of, plain_arithmetic
+from sgdstudy.per_sample.graph import Node, allow_reading, name_of, plain_arithmetic, why_hidden
 from sgdstudy.per_sample.operations import Batch, pulled_back, sample_gradients
 from sgdstudy.per_sample.survey import Use
 
@@ -36,6 +36,8 @@ class Shares:
         for parameter, chain, node, index, layout in uses:  # A hook that held its own node would never be freed.
             self._remaining[id(parameter)] = self._remaining.get(id(parameter), 0) + 1
             by_node.setdefault(node, []).append((parameter, chain, index, layout))
+        if not graph.SHOWS_HOOKS and (hidden := next(filter(None, map(why_hidden, by_node)), None)):
+            self.fault, by_node = hidden, {}  # Checkpointing has begun since the survey.
         self._handles = [node.register_prehook(partial(self._read, own)) for node, own in by_node.items()]
 
     def _read(self, uses: list[tuple[Any, ...]], grads: tuple[Tensor | None, ...]) -> None:
@@ -64,7 +66,7 @@ class Shares:
                 return False
         if delta.dtype not in FULL or not node._saved_alpha == node._saved_beta == 1:
             return False
-        if torch.is_grad_enabled() or node._raw_saved_mat1.unpack_hook is not None:
+        if torch.is_grad_enabled() or (graph.SHOWS_HOOKS and node._raw_saved_mat1.unpack_hook is not None):
             return False
         outer = vector_norm(delta, 2, 1)
         for parameter, _, index, _ in uses:

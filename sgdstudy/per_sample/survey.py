@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sgdstudy.errors import NotExact
 from sgdstudy.per_sample.anatomy import Anatomy
-from sgdstudy.per_sample.graph import Edge, Graph, Node, is_custom, is_opaque, name_of, shape_of
+from sgdstudy.per_sample.graph import Edge, Graph, Node, is_custom, is_opaque, name_of, shape_of, why_hidden
 from sgdstudy.per_sample.layout import Layout, layouts
 from sgdstudy.per_sample.operations import ROWS_FIRST, why_unreadable
 
@@ -205,7 +205,7 @@ class Surveyor:
         layout = self.layouts.get(user)
         if layout is None or (node in anatomy.entries and not self.is_broadcast(user, index, layout)):
             raise NotExact(f"the samples mix, or lose their axis, between {name} and the loss")
-        self.result.unreadable = self.result.unreadable or why_unreadable(user, index, self.b, name)
+        self.result.unreadable = self.result.unreadable or why_hidden(user) or why_unreadable(user, index, self.b, name)
         return layout
 
     def is_broadcast(self, node: Node, index: int, layout: Layout) -> bool:
