@@ -45,7 +45,9 @@ def options(row: Row) -> str:
     def shown(value: Any) -> str:
         if not isinstance(value, list):
             return f"{value:.4g}" if isinstance(value, float) else str(value)
-        return f"{len(value)} of {value[0]}" if len(value) > 3 and len(set(value)) == 1 else str(value).replace(" ", "")
+        if len(value) > 3 and len(set(value)) == 1:
+            return f"{len(value)} × {value[0]} steps"
+        return str(value).replace(" ", "")
 
     return ", ".join(f"{name}={shown(value)}" for name, value in row.get("options", {}).items())
 
