@@ -218,6 +218,34 @@ def test_a_last_row_that_is_no_sum_is_kept(read, last):
     assert len(read(SALES + last).y) == 5
 
 
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        ("a,y\n5,20\n4,31\n3,4\n12,55\n4,18.3\n3,4\n5,31\n", 4),  # Sum, mean, least and largest.
+        ("a,y\n5,20\n4,31\n9,51\n7,4\n8,9\n15,13\n24,64\n", 7),  # Two subtotals.
+        ("a,p,q,y\n10,2,.1,20\n100,1,.3,100\n12,5,.2,60\n122,1.48,.26,180\n", 4),  # Weighted means.
+    ],
+)
+def test_sums_among_other_statistics(read, content, row):
+    with pytest.raises(InputError, match=f"Data row {row} is the sum of the others"):
+        read(content)
+
+
+@pytest.mark.parametrize("series", [2 ** np.arange(12), 1.5 ** np.arange(20), [0, 1, 2, 5, 8]])
+def test_a_growing_series_is_no_sum(read, series):
+    assert len(read("n,t\n" + "".join(f"{n},{0.31 * n + 0.001:.3f}\n" for n in series)).y) == len(series)
+
+
+def test_dollars_beside_decimal_commas_are_not_guessed(read):
+    with pytest.raises(InputError, match="thousands in the amount"):
+        read("p;y\n$1,200;2,5\n$980;1,25\n")
+
+
+def test_years_in_any_order_are_no_data(read):
+    with pytest.raises(InputError, match="names or data"):
+        read("2019,2021,2020\n5,3,7\n9,4,1\n")
+
+
 def test_sums_of_mixed_signs_are_known_too(read):
     with pytest.raises(InputError, match="Data row 4 is the sum of the others"):
         read("a,y\n5.5,-20\n-4.25,31\n1.5,4\n2.75,15\n")

@@ -55,9 +55,16 @@ def style_of(columns: list[pa.ChunkedArray], european: bool) -> Style:
             f"{pointed} could be a fraction or {pointed.replace('.', '')}, since tables with semicolons or euros "
             "often mark thousands with points. Set data.decimal=point or data.decimal=comma."
         )
-    if _example(commas, ",", NUMBER, "comma", unless_grouped="point"):
+    dollars = [column for column, unit in zip(commas, units, strict=True) if unit in ("$", "£")]
+    if fraction := _example(commas, ",", NUMBER, "comma", unless_grouped="point"):
+        amount = _example(dollars, ",", GROUPED, "point")
+        if amount and not _example(dollars, ",", NUMBER, "comma", unless_grouped="point"):
+            raise InputError(
+                f"The comma seems to mark thousands in the amount {amount}, but decimals in {fraction}. "
+                "Write both in one way, or set data.decimal=comma if both are decimals."
+            )
         return Style("point" if pointed else "comma")
-    return Style(grouped=not european and ("$" in units or "£" in units))
+    return Style(grouped=not european and bool(dollars))
 
 
 def numbers(column: pa.ChunkedArray, style: Style, units: bool = True) -> pa.ChunkedArray:

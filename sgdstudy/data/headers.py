@@ -84,7 +84,7 @@ def _has_numbers_for_names(grid: pa.Table) -> bool:
         return False
     steps = np.diff(rows)
     in_order = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
-    years = in_order & ((rows >= 1900) & (rows <= 2100) & (rows % 1 == 0)).all(axis=1)
+    years = ((rows >= 1900) & (rows <= 2100) & (rows % 1 == 0)).all(axis=1)
     even = in_order & np.isclose(steps, steps[:, :1]).all(axis=1) & (rows.shape[1] >= 3)
     long_scale = in_order & (rows.shape[1] >= 8)  # Such as wavelengths.
     return rows[0, :3].tolist() == [0, 1, 2] or any(

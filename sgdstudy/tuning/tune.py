@@ -63,7 +63,7 @@ def to_target(bench: Bench, target: float, batches: list[Any]) -> Row:
 def metric_for(rank_by: str, problem: Problem, target: float | None) -> str:
     if require_choice("rank_by", rank_by, RANKINGS) == HELDOUT_LOSS:
         if not problem.heldout_data:
-            raise InputError("rank_by=heldout_loss needs held-out rows. Set data.heldout, or in Python give heldout=.")
+            raise InputError("rank_by=heldout_loss needs held-out rows. Set data.holdout, or in Python give heldout=.")
         if target is not None:
             raise InputError("target= is a training loss, so rank_by=heldout_loss has no effect on it. Leave one out.")
     return RANKINGS[rank_by]
