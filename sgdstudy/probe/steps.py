@@ -57,7 +57,7 @@ class Estimator:
         self, steps: Sequence[Step], parts: Parts, draws: Draws, processes: int, variance: bool
     ) -> dict[str, Any]:
         """Each value for each of the steps, which all had a backward pass."""
-        sums, gradient, decayed, scale, pairs = self._fetch(steps, parts, processes)
+        sums, gradient, decayed, scale, pairs, own = self._fetch(steps, parts, processes)
         share = np.array([step.share for step in steps])
         second = np.where(decayed.any(1), decayed.sum(1), gradient.sum(1)) / scale**2
         overflowed = ~np.isfinite(second) & np.array([step.scale is not None for step in steps])
@@ -69,9 +69,8 @@ class Estimator:
             "batch_grad_norm_sq": np.where(overflowed, np.nan, second),
         }
         if variance:
-            own = [step.passes[0].own for step in steps]
-            for row in np.flatnonzero((sums[:, columns.PASSES] == 1) & np.array([bool(each) for each in own])):
-                gradient[row] = self._own[row]
+            has_own = (sums[:, columns.PASSES] == 1) & np.array([bool(step.passes[0].own) for step in steps])
+            gradient[has_own] = own[has_own]
             rounding = ROUNDING_ULPS * torch.finfo(widen(steps[0].passes[0].loss).dtype).eps
             by_part = variance_of(sums, gradient, processes, rounding) / (scale * share)[:, None] ** 2
             methods = [step.method(processes) for step in steps]
@@ -100,8 +99,8 @@ class Estimator:
             parts.squares([step.passes[0].own for step in steps], sums[0]),
         ]
         edges = np.cumsum([table.shape[1] for table in tables])[:-1]
-        *found, scale, pairs, self._own = np.split(torch.cat(tables, 1).cpu().double().numpy(), edges, axis=1)
-        return [*found, scale[:, 0], pairs]
+        *found, scale, pairs, own = np.split(torch.cat(tables, 1).cpu().double().numpy(), edges, axis=1)
+        return [*found, scale[:, 0], pairs, own]
 
     def _variance(
         self,

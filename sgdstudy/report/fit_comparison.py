@@ -10,7 +10,7 @@ from sgdstudy.report.charts import STEP, Chart
 from sgdstudy.report.comparison import colour
 from sgdstudy.report.layout import Cell, Page, Section
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, Lead
-from sgdstudy.report.numbers import counted, number, with_error
+from sgdstudy.report.numbers import counted, named_or_counted, number, with_error
 from sgdstudy.report.own_fit import by_step, lines_of, own_lead
 from sgdstudy.runs.run import Run
 from sgdstudy.runs.summary import FINISHED, OWN_LOOP
@@ -78,7 +78,7 @@ def fits_lead(runs: Mapping[str, Run]) -> Lead:
         tied = [other for other, end in others if end.loss - best.loss <= 2 * np.hypot(end.error, best.error)]
         sentence = f"Its {what} is {with_error(*best)}"
         if tied:
-            sentence += f", within noise of {'; '.join(tied) if len(tied) <= 3 else counted(len(tied), 'other')}"
+            sentence += f", within noise of {named_or_counted(tied)}"
         elif others:
             sentence += f", and the next is {with_error(*others[0][1])}"
         caveat = "Each fit has one seed, and the order holds only if they share their data and loss."

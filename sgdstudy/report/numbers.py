@@ -55,3 +55,7 @@ def in_one_style(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def named_or_counted(others: list[str]) -> str:
+    return "; ".join(others) if len(others) <= 3 else counted(len(others), "other")

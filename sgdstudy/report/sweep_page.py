@@ -8,7 +8,7 @@ from sgdstudy.report.fit_comparison import fits_page, has_fits
 from sgdstudy.report.layout import Cell, Page, Section, write_page
 from sgdstudy.report.lead import BAD, DOUBT, GOOD, PLAIN, Lead
 from sgdstudy.report.names import name_of
-from sgdstudy.report.numbers import counted, in_one_style, number, percent, with_error
+from sgdstudy.report.numbers import counted, in_one_style, named_or_counted, number, percent, with_error
 from sgdstudy.report.pooling import Pool, pools
 from sgdstudy.report.wording import data_name
 from sgdstudy.runs.ownership import RUNS_TABLE
@@ -66,7 +66,7 @@ def sweep_lead(sweep: Sweep, ranked: list[Pool]) -> Lead:
         tied = [label(each) for each in others if within_noise(each.gaps[-1], best.gaps[-1])]
         sentence = f"It ends at a {final_name(sweep)} of {with_error(*best.final)}"
         if tied:
-            sentence += f", within noise of {'; '.join(tied) if len(tied) <= 3 else counted(len(tied), 'other')}"
+            sentence += f", within noise of {named_or_counted(tied)}"
         elif others:
             sentence += f", and the next is {number(others[0].final[0] / best.final[0], 2)} times as high"
         if len({each.samples[-1] for each in finished}) > 1:

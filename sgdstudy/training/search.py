@@ -9,7 +9,7 @@ import numpy as np
 
 from sgdstudy.errors import InputError
 from sgdstudy.theory.statistics import standard_error
-from sgdstudy.training.trials import GAP, HELDOUT_LOSS, trial
+from sgdstudy.training.trials import GAP, HELDOUT_LOSS, last_values, trial
 
 if TYPE_CHECKING:
     from sgdstudy.training.study import Study
@@ -110,8 +110,7 @@ class StepSearch:
 
     def finals(self, point: Point, part: int, seeds: int) -> np.ndarray:
         seed = self.study.seed + OTHER_SEEDS * (1 + part)
-        curves = trial(self.study_at(point), seed, seeds, snapshots=self.metric != GAP)
-        return curves[self.metric][-1] if np.isfinite(curves[GAP]).all() else np.full(seeds, np.inf)
+        return last_values(trial(self.study_at(point), seed, seeds, snapshots=self.metric != GAP), self.metric)
 
     def scouted(self, point: Point) -> np.ndarray:
         if point not in self.tried:

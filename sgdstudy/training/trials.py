@@ -116,3 +116,8 @@ def run_trial(study: "Study", seed: int, seeds: int, at: np.ndarray, snapshots: 
                 return curves
     lost = np.full((len(at) - len(curves[GAP]), seeds), np.inf)
     return {name: np.vstack([values, lost]) for name, values in curves.items()}
+
+
+def last_values(curves: Curves, metric: str) -> np.ndarray:
+    """Each seed's last value, which is infinite after a divergence."""
+    return curves[metric][-1] if np.isfinite(curves[GAP]).all() else np.full(curves[GAP].shape[1], np.inf)

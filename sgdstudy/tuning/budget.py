@@ -9,7 +9,7 @@ from sgdstudy.schedules import Schedule
 from sgdstudy.theory.statistics import within_noise
 from sgdstudy.training.search import StepSearch
 from sgdstudy.training.study import Study
-from sgdstudy.training.trials import GAP, HELDOUT_LOSS, Curves
+from sgdstudy.training.trials import HELDOUT_LOSS, last_values
 from sgdstudy.tuning.bench import Bench, Row, described
 from sgdstudy.tuning.spans import search_span, span_of
 
@@ -73,17 +73,14 @@ def ranking(
         for batch in batches:
             found.append(best_step(bench, schedule, batch, bench.steps_for(samples, batch) if samples else steps))
     ends = [(candidate.study, bench.on_fresh_seeds(candidate.study)) for candidate in found]
-    ends.sort(key=lambda end: last(end[1], bench.metric).mean())
+    ends.sort(key=lambda end: last_values(end[1], bench.metric).mean())
     best, rows = ends[0][1], []
     for study, curves in ends:
-        row = bench.outcome(study, curves) | {"tied": tied(last(curves, bench.metric), last(best, bench.metric))}
+        row = bench.outcome(study, curves) | {
+            "tied": tied(last_values(curves, bench.metric), last_values(best, bench.metric))
+        }
         if HELDOUT_LOSS in curves:
-            own, winners = last(curves, HELDOUT_LOSS), last(best, HELDOUT_LOSS)
+            own, winners = last_values(curves, HELDOUT_LOSS), last_values(best, HELDOUT_LOSS)
             row["lower_heldout_loss"] = bool(own.mean() < winners.mean()) and not tied(winners, own)
         rows.append(row)
     return rows
-
-
-def last(curves: Curves, metric: str) -> np.ndarray:
-    """Each seed's last value, which is infinite after a divergence."""
-    return curves[metric][-1] if np.isfinite(curves[GAP]).all() else np.full(curves[GAP].shape[1], np.inf)
